@@ -1,0 +1,1 @@
+"""Everything above the workers: settings, placement, drivers, the gateway and the CLI."""

@@ -1,0 +1,1 @@
+"""The caller's side: routing requests to replicas, and the Python handle."""

@@ -1,0 +1,1 @@
+"""Settings as users write them, and what they resolve to for one model."""

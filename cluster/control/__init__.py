@@ -1,0 +1,1 @@
+"""One deployment: its replicas, its gateway and its records."""

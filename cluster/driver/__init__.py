@@ -1,0 +1,1 @@
+"""One replica: its step loop, its workers and their watchdog."""

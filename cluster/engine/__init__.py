@@ -1,0 +1,1 @@
+"""Scheduling: which tokens run in which step. Imports neither Ray nor torch."""

@@ -1,0 +1,1 @@
+"""Ray, hosts and devices: where each rank runs."""

@@ -1,0 +1,90 @@
+"""Requests and answers between a client (the gateway or a handle) and the drivers: tokens only."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+from shardwell.cluster.status import Status
+from shardwell.workers.checkpoint.source import Source
+from shardwell.workers.protocol import Logprobs, Sampling
+
+FinishReason = Literal["stop", "length"]
+
+
+class Constraint(Struct, frozen=True):
+    """Structured output. The driver rebuilds its state from the output tokens on any resume."""
+
+    grammar: str  # as llguidance's matcher takes it, and already validated
+    after: tuple[int, ...] = ()  # it binds only once the output has held this run of tokens
+
+
+class Request(Struct, frozen=True):
+    prompt: list[int]
+    sampling: Sampling
+    max_tokens: int  # 0 only scores the prompt
+    adapter: str | None = None  # a digest from ``ServedModel.adapters``
+    constraint: Constraint | None = None
+
+
+class Delta(Struct, array_like=True):
+    """What a request has produced since its last delta. A stop token is the last of ``tokens``."""
+
+    tokens: list[int]
+    finish_reason: FinishReason | None = None
+    logprobs: list[Logprobs] | None = None  # one for each token, if asked for
+    cached_tokens: int | None = None  # in the first delta: prompt tokens from the prefix cache
+    prompt_logprobs: list[Logprobs] | None = None  # in the first delta: from the second token on
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    """What a client needs to turn text into valid requests."""
+
+    name: str
+    source: Source  # for generation_config.json and config.json
+    tokenizer: Source
+    trust_remote_code: bool
+    chat_template: str | None  # the text of a template that replaces the tokenizer's
+    vocab_size: int
+    max_model_len: int
+    adapters: dict[str, str]  # name to digest
+    weights: str  # a fingerprint: a request resumes only where this is the same
+
+
+class Deltas(Protocol):
+    """One request's output. Deltas merge while the reader is slow; faults are invisible in it."""
+
+    def __aiter__(self) -> AsyncIterator[Delta]: ...
+
+    async def __anext__(self) -> Delta:
+        """Raises ``GenerationError`` or ``DeploymentError`` if the request cannot go on."""
+
+    def close(self) -> None:
+        """Abort the request if it is still running. Always call this."""
+
+
+class Backend(Protocol):
+    """A deployment, as the text layer and the gateway see it. Used from one event loop."""
+
+    @property
+    def model(self) -> ServedModel:
+        """What is served now. An update or an adapter's loading replaces the object."""
+
+    @property
+    def healthy(self) -> bool:
+        """Whether some replica can make tokens now."""
+
+    @property
+    def live(self) -> bool:
+        """False once the deployment has given up."""
+
+    def submit(self, request: Request, model: ServedModel) -> Deltas:
+        """Queue a request that was tokenized for ``model``, and return its deltas.
+
+        Raises ``InvalidRequestError``, ``OverloadedError`` or ``DeploymentError`` without waiting
+        for a replica.
+        """
+
+    async def status(self) -> Status: ...

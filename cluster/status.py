@@ -1,0 +1,92 @@
+"""What ``/status``, ``shardwell status`` and ``status()`` show. Field names are public."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+State = Literal["starting", "ready", "recovering", "degraded", "draining", "failed"]
+
+
+class Process(Struct):
+    pid: int
+    node: str  # host name
+
+
+class Stage(Struct):
+    """Slow work under way: a download, loading, or a long prompt."""
+
+    name: str
+    done: int
+    total: int
+
+
+class WorkerStatus(Struct):
+    rank: int
+    pid: int
+    node: str
+    device: str  # "GPU 4 (GPU-8f2c…)" or "CPU"
+    healthy: bool = True
+    memory_bytes: int = 0  # device memory that the worker holds; resident memory on a CPU
+    stage: Stage | None = None
+
+
+class Load(Struct):
+    running: int = 0
+    waiting: int = 0
+    kv_blocks: int = 0
+    kv_blocks_used: int = 0
+    token_budget: int = 0
+    tokens_per_second: float = 0.0  # generated, over the last few seconds
+    prefills: list[Stage] = []  # prompts that take more than one step
+
+
+class Counters(Struct):
+    """Totals over all clients. A deployment's only ever grow, through any recovery or update."""
+
+    prompt_tokens: int = 0
+    generation_tokens: int = 0
+    prefix_cache_queries: int = 0  # in tokens
+    prefix_cache_hits: int = 0
+    preemptions: int = 0
+    non_finite_requests: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
+
+
+class ReplicaStatus(Struct):
+    index: int
+    state: State
+    tensor_parallel_size: int
+    recoveries: int = 0
+    driver: Process | None = None
+    workers: list[WorkerStatus] = []
+    standby: list[Process] = []
+    load: Load = field(default_factory=Load)
+
+
+class Incident(Struct):
+    time: float  # Unix seconds at detection
+    replica: int | None  # None for the gateway
+    rank: int | None  # None when no one worker was at fault
+    host: str
+    device: str
+    kind: str  # one of a few words, fit for a metric label
+    cause: str
+    log: list[str] = []  # the process's last lines
+    action: str = ""
+    duration_s: float = 0.0
+    requests_resumed: int = 0
+
+
+class Status(Struct):
+    name: str
+    state: State
+    model: str
+    max_model_len: int
+    gateway: Process | None = None
+    endpoint: str | None = None
+    replicas: list[ReplicaStatus] = []
+    incidents: list[Incident] = []  # the most recent, oldest first
+    incident_counts: dict[str, int] = {}  # of all there have been, by kind
+    counters: Counters = field(default_factory=Counters)
+    error: str | None = None  # why the state is "failed"

@@ -1,0 +1,1 @@
+"""Between text and tokens: templates, detokenizing, stop strings, tools and reasoning."""

@@ -1,0 +1,1 @@
+"""Tensor parallelism: the shard plan, the sharded layers and the collectives."""

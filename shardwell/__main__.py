@@ -1,0 +1,3 @@
+from shardwell.cluster.cli.main import main
+
+main()

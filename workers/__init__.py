@@ -1,0 +1,1 @@
+"""One rank: its model shard, its runner and the actor around them."""

@@ -1,0 +1,1 @@
+"""Finding a checkpoint's files and reading one rank's slices from them."""

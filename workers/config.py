@@ -1,0 +1,34 @@
+"""All that a runner is built from. Free of torch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from shardwell.workers.checkpoint.source import Source
+from shardwell.workers.spec import ModelSpec
+
+Device = Literal["cpu", "cuda"]
+DType = Literal["bfloat16", "float16", "float32"]
+
+#: Told (stage, done, total) often during slow work, to show it and to prove that it is not stuck.
+Progress = Callable[[str, int, int], None]
+
+
+@dataclass(frozen=True)
+class RunnerConfig:
+    source: Source
+    spec: ModelSpec
+    device: Device
+    dtype: DType
+    max_model_len: int
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int = 2048
+    gpu_memory_utilization: float = 0.9
+    kv_cache_memory_bytes: int | None = None  # for each rank
+    enforce_eager: bool = False
+    dummy_weights: bool = False
+    seed: int = 0  # of dummy weights
+    rope_when_needed: bool = False  # keep an unscaled table beside the scaled one
+    num_token_ids: int | None = None  # ids from here up are unknown to the tokenizer
+    unused_token_ids: tuple[int, ...] = ()  # and so are these, below that
+    reference_kernels: bool = False

@@ -1,0 +1,88 @@
+"""What a driver tells its runners and hears back. Free of torch.
+
+A step carries only what is new: each token is sent once, when it is scheduled, and each block
+once, when it is allocated. A runner keeps the rest in numbered slots, one for each running request.
+"""
+
+from msgspec import Struct
+
+#: Stands in ``Step.tokens`` for the token that the slot sampled last, which is still on the device.
+LAST_SAMPLED = -1
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    """The part of a request's parameters that chooses a token, with every default filled in."""
+
+    seed: int = 0  # any 64-bit integer, signed or not
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0  # over the output
+    frequency_penalty: float = 0.0  # over the output
+    repetition_penalty: float = 1.0  # over the prompt and the output
+    logit_bias: dict[int, float] = {}
+    stop_token_ids: tuple[int, ...] = ()  # the EOS ids too, unless the request ignores them
+    min_tokens: int = 0  # stop tokens are banned until the output is this long
+    logprobs: int | None = None  # how many alternatives to report beside the chosen token
+    prompt_logprobs: int | None = None
+
+    @property
+    def penalized(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+
+class Admission(Struct, array_like=True):
+    """Gives a slot to a request, new or resumed, and empties the slot's block table."""
+
+    slot: int
+    sampling: Sampling
+    prompt_len: int
+    history: list[int]  # prompt and output so far if ``sampling.penalized``, else empty
+    adapter: str | None = None  # digest of a loaded adapter
+    scaled_rope: bool = True  # False selects the unscaled table of ``when_needed``
+
+
+class Step(Struct, array_like=True):
+    """One forward pass. Row ``i`` runs ``counts[i]`` tokens of ``slots[i]`` from ``starts[i]``.
+
+    Rows come in any order, and each samples a token after its last one unless it is ``unsampled``.
+    The sparse fields are keyed by row.
+    """
+
+    id: int
+    slots: list[int]
+    starts: list[int]
+    counts: list[int]
+    tokens: list[int]  # all rows' tokens end to end; only a row's first may be LAST_SAMPLED
+    admissions: list[Admission] = []
+    new_blocks: list[tuple[int, list[int]]] = []  # (slot, blocks to append to its table)
+    released: list[int] = []  # slots that fell empty since the last step; applied first
+    unsampled: list[int] = []  # rows that end inside their prompt
+    # The row's last n tokens are guesses. It samples at the n + 1 last positions, and keeps draws
+    # up to and including the first that differs from the next guess. Never with penalties,
+    # masks or logprobs, and the slot's next step does not use LAST_SAMPLED.
+    drafts: dict[int, int] = {}
+    masks: dict[int, bytes] = {}  # allowed ids: bit ``id % 8`` of byte ``id // 8``
+    # Prompt logprobs: the tokens that follow each of the row's last ``len(targets)`` positions,
+    # not counting the position that a sampling row samples at.
+    targets: dict[int, list[int]] = {}
+
+
+class Logprobs(Struct, array_like=True):
+    """One position of the model's own distribution, before penalties, masks and temperature."""
+
+    logprob: float
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+class StepResult(Struct, array_like=True):
+    """Rank 0's answer to a step; other ranks give only the id. Sparse fields are keyed by row."""
+
+    id: int
+    tokens: list[int] = []  # one for each row: its last kept draw; meaningless where unsampled
+    accepted: dict[int, int] = {}  # how many of the row's drafts were kept before that draw
+    non_finite: list[int] = []  # rows, sampled or not, whose activations or logits went non-finite
+    logprobs: dict[int, Logprobs] = {}
+    prompt_logprobs: dict[int, list[Logprobs]] = {}  # one for each of the row's targets
