@@ -1,15 +1,36 @@
 """A model's architecture as plain data, read from its ``config.json``. Free of torch."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
 
+from shardwell.parallel.plan import Dimensions, Shard, plan_shards
+from shardwell.workers.checkpoint.fields import Fields
+from shardwell.workers.checkpoint.formats import read_quantization
+from shardwell.workers.checkpoint.quantization import QuantSpec
+from shardwell.workers.errors import CheckpointError, ConfigError
+from shardwell.workers.models import modules
+from shardwell.workers.models.families import find_family
+from shardwell.workers.models.family import Anatomy, MoeSpec
+from shardwell.workers.models.rope_spec import RopeSpec, read_rope
 
-@dataclass(frozen=True)
-class RopeSpec:
-    theta: float
-    rotary_dim: int  # features of each head that are rotated
-    original_window: int  # positions that the unscaled table covers
-    max_positions: int  # positions that the model covers with this scaling
-    kind: str = "default"  # default, linear, yarn or llama3
+__all__ = ["ModelSpec", "RopeSpec", "read_spec"]
+
+_ELEMENT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+_GROUP_BYTES = 6  # a scale and a zero point, at their widest
+
+#: Keys by which variants of these families change the maths.
+_UNSUPPORTED = (
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "clip_qkv",
+    "rope_interleaved",
+    "shared_expert_intermediate_size",
+    "llama_4_scaling",
+    "per_layer_config",
+    "use_bidirectional_attention",
+)
 
 
 @dataclass(frozen=True)
@@ -25,3 +46,123 @@ class ModelSpec:
     tied_embeddings: bool
     checkpoint_dtype: str  # bfloat16, float16 or float32
     rope: RopeSpec
+    norm_eps: float = 1e-6
+    anatomy: Anatomy = field(default_factory=Anatomy)
+    quantization: QuantSpec | None = None
+
+    def experts_in(self, layer: int) -> MoeSpec | None:
+        moe = self.anatomy.moe
+        return moe if moe is not None and layer in moe.layers else None
+
+    def window_in(self, layer: int) -> int:
+        return 0 if layer in self.anatomy.full_attention_layers else self.anatomy.window
+
+    def shards(self, world_size: int) -> tuple[Shard, ...]:
+        moe = self.anatomy.moe
+        dimensions = Dimensions(
+            self.num_heads,
+            self.num_kv_heads,
+            self.head_dim,
+            self.mlp_width,
+            self.vocab_size,
+            moe.width if moe else 0,
+            self.quantization.group_size if self.quantization else 0,
+        )
+        if not 1 <= world_size <= dimensions.max_ranks:
+            raise ConfigError(
+                f"tensor_parallel_size is {world_size}, but this model, with {self.num_heads} "
+                f"query heads, splits across 1 to {dimensions.max_ranks} ranks. "
+                "Use replicas to put more devices to work."
+            )
+        return plan_shards(dimensions, world_size)
+
+    def weight_bytes(self, shard: Shard, dtype: str) -> int:
+        """What a rank's weights take on its device, without adapters."""
+        size = _ELEMENT_BYTES[dtype]
+
+        def total(*cuts: modules.Cut) -> int:
+            return sum(self._matrix_bytes(cut, size) for cut in cuts)
+
+        count = (len(shard.vocab) + 1) * self.hidden_size * size  # the embedding and the last norm
+        if not self.tied_embeddings:
+            count += total(modules.vocabulary(self, shard, modules.HEAD))
+        for layer in range(self.num_layers):
+            count += (4 if self.anatomy.output_norms else 2) * self.hidden_size * size
+            for inputs, output in modules.dense_projections(self, shard, layer):
+                count += total(*inputs, output)
+            if moe := self.experts_in(layer):
+                inputs, output = modules.expert(self, shard, layer, 0)
+                count += total(modules.router(self, layer))
+                count += moe.num_experts * total(*inputs, output)
+        return count
+
+    def kv_bytes_per_token(self, shard: Shard, dtype: str) -> int:
+        return 2 * self.num_layers * len(shard.kv_features) * _ELEMENT_BYTES[dtype]
+
+    def _matrix_bytes(self, cut: modules.Cut, size: int) -> int:
+        rows, columns, quant = len(cut.rows), len(cut.columns), self.quantization
+        bias = rows * size if cut.bias else 0
+        if quant is None or not quant.covers(cut.module):
+            return rows * columns * size + bias
+        group = quant.group_size or columns
+        if quant.act_order and columns < cut.shape[1] and cut.module.endswith("o_proj"):
+            # A rank's heads hold a scattered part of every group, and each part is padded.
+            columns, group = columns + 16 * -(-cut.shape[1] // group), 32
+        return rows * (columns * quant.bits // 8 + -(-columns // group) * _GROUP_BYTES) + bias
+
+
+def read_spec(
+    folder: Path | str,
+    *,
+    rope_scaling: Mapping[str, Any] | None = None,
+    quantization: str | None = None,
+) -> ModelSpec:
+    """Describe the model in ``folder``, or refuse it by name. Needs none of its weights."""
+    folder = Path(folder)
+    config = _read_config(folder)
+    family = find_family(config)
+    defaults = {"max_position_embeddings": 2048, **family.defaults}
+    config = replace(config, values={**defaults, **config.values})
+    config.only("hidden_act", "silu", "swish")
+    config.only("is_causal", True)
+    config.forbid(*_UNSUPPORTED)
+
+    hidden_size, num_heads = config.count("hidden_size"), config.count("num_attention_heads")
+    num_kv_heads = config.count("num_key_value_heads", num_heads)
+    if num_heads % num_kv_heads:
+        config.invalid("num_key_value_heads", f"a divisor of the {num_heads} attention heads")
+    head_dim = config.count("head_dim", hidden_size // num_heads)
+    anatomy = family.anatomy(config)
+    if anatomy.moe and anatomy.moe.top_k > anatomy.moe.num_experts:
+        config.invalid("num_experts_per_tok", f"at most the {anatomy.moe.num_experts} experts")
+    dtype = config.text("dtype", config.get("torch_dtype", "")).removeprefix("torch.")
+    return ModelSpec(
+        architecture=family.architecture,
+        hidden_size=hidden_size,
+        num_layers=config.count("num_hidden_layers"),
+        num_heads=num_heads,
+        num_kv_heads=num_kv_heads,
+        head_dim=head_dim,
+        mlp_width=config.count("intermediate_size"),
+        vocab_size=config.count("vocab_size"),
+        tied_embeddings=config.flag("tie_word_embeddings"),
+        checkpoint_dtype=dtype if dtype in _ELEMENT_BYTES else "float32",
+        rope=read_rope(config, head_dim, rope_scaling),
+        norm_eps=config.number("rms_norm_eps", 1e-6),
+        anatomy=anatomy,
+        quantization=read_quantization(folder, config, quantization),
+    )
+
+
+def _read_config(folder: Path) -> Fields:
+    if not (folder / "config.json").exists():
+        if (folder / "adapter_config.json").exists():
+            raise CheckpointError(
+                f"{folder} is a LoRA adapter, not a model. Serve its base model, and name the "
+                "adapter under lora_modules."
+            )
+        raise CheckpointError(
+            f"{folder} has no config.json. Shardwell serves checkpoints in the transformers "
+            "layout; GGUF and original Meta or Mistral files are not supported."
+        )
+    return Fields.read(folder / "config.json")

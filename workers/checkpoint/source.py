@@ -1,7 +1,32 @@
 """Where a model, tokenizer or adapter comes from."""
 
-from dataclasses import dataclass
-from typing import Literal
+from __future__ import annotations
+
+import hashlib
+import queue
+import re
+import threading
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, cast
+
+from shardwell.workers.checkpoint import layout
+from shardwell.workers.checkpoint.download import download
+from shardwell.workers.checkpoint.hubs import HUBS
+from shardwell.workers.checkpoint.hubs.hub import Hub, HubUnreachableError, Listing, is_offline
+from shardwell.workers.errors import CheckpointError, ConfigError
+
+if TYPE_CHECKING:
+    from shardwell.workers.config import Progress
+    from shardwell.workers.spec import ModelSpec
+
+HubName = Literal["huggingface", "modelscope"]
+
+_REPOSITORY_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+#: How long to wait for a hub's answer: briefly if the cache can stand in for it.
+_PATIENCE_S = 30.0
+_PATIENCE_WITH_CACHE_S = 3.0
 
 
 @dataclass(frozen=True)
@@ -9,8 +34,11 @@ class Source:
     """A folder, or a hub repository pinned to one commit so that all hosts read the same files."""
 
     location: str  # absolute path or repository id
-    hub: Literal["huggingface", "modelscope"] | None = None  # None for a folder
+    hub: HubName | None = None  # None for a folder
     commit: str | None = None
+    revision: str | None = field(default=None, compare=False)  # the name that gave the commit
+    # Names and sizes, if the hub was reached. They spare each host from asking again.
+    files: tuple[tuple[str, int], ...] = field(default=(), compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -18,3 +46,144 @@ class Adapter:
     name: str
     source: Source
     digest: str  # of its content, which is what the prefix cache and the runners know it by
+
+
+def locate(location: str, revision: str | None = None, hub: str = "huggingface") -> Source:
+    """A folder if there is one by that name, else the repository at its current commit."""
+    if hub not in HUBS:
+        raise ConfigError(f"Unknown hub {hub!r}. Supported: {', '.join(HUBS)}.")
+    location = str(location)
+    path = Path(location).expanduser()
+    if location and path.is_dir():
+        return Source(str(path.resolve()))
+    if path.is_file():
+        raise CheckpointError(f"{location} is a file. Give the folder that holds config.json.")
+    if not _REPOSITORY_ID.fullmatch(location):
+        raise CheckpointError(
+            f"There is no folder {location!r}, and it is not a hub id such as Qwen/Qwen3-8B."
+        )
+    remote = HUBS[hub](location)
+    revision = revision or remote.default_revision
+    if revision.startswith("/") or ".." in revision:
+        raise ConfigError(f"revision {revision!r} is not a branch, tag or commit.")
+    cached = remote.cached_commit(revision)
+    try:
+        listing = _ask(remote, revision, _PATIENCE_WITH_CACHE_S if cached else _PATIENCE_S)
+    except CheckpointError:
+        if cached is None:
+            raise
+        listing = Listing(cached, ())
+    return Source(location, cast(HubName, hub), listing.commit, revision, listing.files)
+
+
+def fetch_metadata(source: Source) -> Path:
+    """A folder with the config, generation config, tokenizer and template files."""
+    if source.hub is None:
+        return _folder(source)
+    hub, commit = _pinned(source)
+    if (source.files and not is_offline()) or not hub.snapshot(commit).is_dir():
+        sizes = {name: size for name, size in _files(source).items() if layout.is_metadata(name)}
+        download(hub, commit, sizes, lambda done, total: None)
+    # A newer commit takes over the name only once its weights are here too.
+    if source.revision and hub.cached_commit(source.revision) is None:
+        hub.remember(source.revision, commit)
+    return hub.snapshot(commit)
+
+
+def fetch_weights(source: Source, progress: Progress, *, adapter: bool = False) -> Path:
+    """The folder of ``fetch_metadata``, with the weights in it."""
+    if source.hub is None:
+        return _folder(source)
+    hub, commit = _pinned(source)
+    folder = hub.snapshot(commit)
+    try:
+        layout.weight_files(folder, adapter=adapter)
+    except CheckpointError:
+        sizes = _files(source)
+        entry = layout.entry_point(sizes, adapter=adapter)
+        if entry is None:
+            raise CheckpointError(layout.no_weights(source.location, adapter)) from None
+        report = partial(progress, "downloading")
+        download(hub, commit, {entry: sizes[entry]}, report)
+        shards = layout.shards_of(folder / entry)
+        download(hub, commit, {name: sizes.get(name, 0) for name in shards}, report)
+    if source.revision:
+        hub.remember(source.revision, commit)
+    return folder
+
+
+def fingerprint(source: Source) -> str:
+    """Changes when the weights or their config do. Reads no weights."""
+    if source.commit is not None:
+        return source.commit
+    digest = hashlib.sha256()
+    for path in sorted(_folder(source).iterdir()):
+        if path.is_file() and (
+            path.suffix in (".safetensors", ".bin") or path.name == "config.json"
+        ):
+            status = path.stat()
+            digest.update(repr((path.name, status.st_size, status.st_mtime_ns)).encode())
+    return digest.hexdigest()
+
+
+def locate_adapter(name: str, location: str, spec: ModelSpec, hub: str = "huggingface") -> Adapter:
+    """Fetch a peft adapter and check it against the model, refusing what is not supported."""
+    from shardwell.workers.checkpoint.adapter import inspect_adapter
+
+    try:
+        source = locate(location, hub=hub)
+        digest = inspect_adapter(fetch_adapter(source), spec).digest
+    except CheckpointError as error:
+        raise CheckpointError(f"Adapter {name!r}: {error}") from error
+    return Adapter(name, source, digest)
+
+
+def fetch_adapter(source: Source) -> Path:
+    fetch_metadata(source)
+    return fetch_weights(source, lambda stage, done, total: None, adapter=True)
+
+
+def _folder(source: Source) -> Path:
+    folder = Path(source.location)
+    if not folder.is_dir():
+        raise CheckpointError(
+            f"There is no folder {folder} on this host. Every host needs it at the same path."
+        )
+    return folder
+
+
+def _pinned(source: Source) -> tuple[Hub, str]:
+    assert source.hub is not None and source.commit is not None
+    return HUBS[source.hub](source.location), source.commit
+
+
+def _files(source: Source) -> dict[str, int]:
+    if source.files and not is_offline():
+        return dict(source.files)
+    hub, commit = _pinned(source)
+    return dict(_ask(hub, commit, _PATIENCE_S).files)
+
+
+def _ask(hub: Hub, revision: str, patience_s: float) -> Listing:
+    absent = f"{hub.repository} ({revision}) is not a folder here, nor complete in {hub.cache()}"
+    if is_offline():
+        raise CheckpointError(f"{absent}, and HF_HUB_OFFLINE forbids downloading it.")
+    answers: queue.SimpleQueue[Listing | Exception] = queue.SimpleQueue()
+
+    def ask() -> None:
+        try:
+            answers.put(hub.listing(revision, patience_s))
+        except Exception as error:
+            answers.put(error)
+
+    # In a thread, because a client's timeout covers neither name resolution nor its own retries.
+    threading.Thread(target=ask, daemon=True).start()
+    try:
+        answer = answers.get(timeout=patience_s)
+    except queue.Empty:
+        answer = HubUnreachableError(f"no answer in {patience_s:g} s")
+    if isinstance(answer, HubUnreachableError):
+        raise CheckpointError(f"{absent}, and {hub.title} cannot be reached: {answer}.")
+    if isinstance(answer, Exception):
+        raise answer
+    return answer

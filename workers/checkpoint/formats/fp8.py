@@ -1,0 +1,31 @@
+"""FP8 with one scale for each block (Qwen3, DeepSeek) or for each tensor (AutoFP8)."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from shardwell.workers.checkpoint.fields import Fields
+from shardwell.workers.checkpoint.quantization import HEAD_AND_ROUTER, QuantSpec, containing
+
+if TYPE_CHECKING:
+    from shardwell.workers.checkpoint.matrices import Piece
+    from shardwell.workers.checkpoint.reader import MatrixReader
+
+
+def describe(config: Fields) -> QuantSpec:
+    config.only("fmt", "e4m3")
+    rows, columns = (0, 0)
+    if config.get("weight_block_size") is not None:
+        rows, columns = map(int, config.numbers("weight_block_size", 2))
+    listed = config.items("modules_to_not_convert") + config.items("ignored_layers")
+    skipped = HEAD_AND_ROUTER + containing(listed)
+    return QuantSpec("fp8", 8, columns, floating=True, block_rows=rows, skipped=skipped)
+
+
+def read(matrix: MatrixReader) -> Piece:
+    if not matrix.holds("weight", "float8_e4m3fn"):
+        return matrix.dense()
+    # Despite its name, weight_scale_inv multiplies the codes.
+    inverse = matrix.quant.group_size or matrix.has("weight_scale_inv")
+    name = "weight_scale_inv" if inverse and not matrix.has("weight_scale") else "weight_scale"
+    return matrix.quantized(matrix.codes("weight", "float8_e4m3fn"), matrix.scales(name))

@@ -1,0 +1,6 @@
+"""Model hubs, each with a local cache of snapshots by commit."""
+
+from shardwell.workers.checkpoint.hubs.hub import Hub
+from shardwell.workers.checkpoint.hubs.huggingface import HuggingFace
+
+HUBS: dict[str, type[Hub]] = {"huggingface": HuggingFace}

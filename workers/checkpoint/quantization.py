@@ -1,0 +1,42 @@
+"""How a checkpoint's matrices are quantised, as plain data. Free of torch."""
+
+import re
+from dataclasses import dataclass
+
+from shardwell.workers.errors import CheckpointError
+
+
+@dataclass(frozen=True)
+class QuantSpec:
+    method: str  # a key of ``formats.FORMATS``
+    bits: int
+    group_size: int  # input columns that share a scale; 0 is a whole row
+    floating: bool = False  # codes are float8_e4m3fn rather than integers
+    block_rows: int = 1  # output rows that share a scale; 0 is all of them
+    symmetric: bool = False  # zero points need not be stored
+    zero_offset: int = 0  # what to add to a stored zero point
+    act_order: bool = False  # a group's columns are scattered
+    # Patterns for the modules that stay in 16 bits. They serve the memory estimate and dummy
+    # weights; loading a checkpoint goes by the tensors that it holds.
+    skipped: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        for pattern in self.skipped:
+            try:
+                re.compile(pattern)
+            except re.error as error:
+                raise CheckpointError(
+                    f"quantization_config names modules by a bad pattern, {pattern!r}: {error}."
+                ) from None
+
+    def covers(self, module: str) -> bool:
+        return not any(re.match(pattern, module) for pattern in self.skipped)
+
+
+def containing(names: list[str]) -> tuple[str, ...]:
+    """Patterns for the modules that have one of ``names`` among their dotted parts."""
+    return tuple(rf"(.*\.)?{re.escape(str(name))}(\.|$)" for name in names)
+
+
+#: What quantisers leave alone unless they say otherwise: the output head and the experts' router.
+HEAD_AND_ROUTER = containing(["lm_head", "gate"])

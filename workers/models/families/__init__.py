@@ -1,0 +1,44 @@
+"""The supported architectures. A new one is a file in this folder and a line in ``FAMILIES``."""
+
+from shardwell.workers.checkpoint.fields import Fields
+from shardwell.workers.errors import CheckpointError
+from shardwell.workers.models.families import (
+    glm,
+    llama,
+    mistral,
+    mixtral,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_moe,
+)
+from shardwell.workers.models.family import Family
+
+FAMILIES = (
+    glm.GLM,
+    glm.GLM4,
+    llama.LLAMA,
+    mistral.MISTRAL,
+    mixtral.MIXTRAL,
+    phi3.PHI3,
+    qwen2.QWEN2,
+    qwen3.QWEN3,
+    qwen3_moe.QWEN3_MOE,
+)
+
+
+def find_family(config: Fields) -> Family:
+    # Early conversions spell it LLaMAForCausalLM.
+    names = [str(name) for name in config.items("architectures")]
+    lowered = [name.lower() for name in names]
+    model_type = config.text("model_type", "")
+    for family in FAMILIES:
+        if family.architecture.lower() in lowered or (
+            not names and family.model_type == model_type
+        ):
+            return family
+    hint = " Use this model's -hf release." if model_type == "chatglm" else ""
+    raise CheckpointError(
+        f"{config.origin}: the architecture {', '.join(names) or model_type or '(none named)'} is "
+        f"not supported.{hint} Supported: {', '.join(known.architecture for known in FAMILIES)}."
+    )

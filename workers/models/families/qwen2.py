@@ -1,0 +1,30 @@
+"""Qwen1.5, Qwen2, Qwen2.5 and QwQ: biases on Q, K and V, and a window in the upper layers."""
+
+from shardwell.workers.checkpoint.fields import Fields
+from shardwell.workers.models.family import Anatomy, Family
+
+DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
+
+
+def window(config: Fields) -> int:
+    return config.count("sliding_window", 0, least=0) if config.flag("use_sliding_window") else 0
+
+
+def full_attention_layers(config: Fields) -> tuple[int, ...]:
+    kinds = config.items("layer_types")
+    if any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
+        config.unsupported("layer_types")
+    if not window(config):
+        return ()
+    if kinds:
+        return tuple(layer for layer, kind in enumerate(kinds) if kind == "full_attention")
+    return tuple(range(config.count("max_window_layers", least=0)))
+
+
+def anatomy(config: Fields) -> Anatomy:
+    return Anatomy(
+        qkv_bias=True, window=window(config), full_attention_layers=full_attention_layers(config)
+    )
+
+
+QWEN2 = Family("Qwen2ForCausalLM", "qwen2", anatomy, DEFAULTS)

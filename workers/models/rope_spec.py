@@ -1,0 +1,127 @@
+"""RoPE settings, in every spelling that configs and users have for them. Free of torch."""
+
+import difflib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from shardwell.workers.checkpoint.fields import Fields
+from shardwell.workers.errors import ConfigError
+
+_ORIGINAL = "original_max_position_embeddings"
+_COMMON_KEYS = ("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", _ORIGINAL)
+_KEYS = {
+    "default": (),
+    "linear": (),
+    "llama3": ("low_freq_factor", "high_freq_factor"),
+    "longrope": ("attention_factor", "short_factor", "long_factor"),
+    "yarn": ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+}
+#: Keys that some checkpoints carry, and the values at which they change nothing.
+_INERT = {"finetuned": (True, False), "attn_factor": (1,), "extrapolation_factor": (1,)}
+
+
+@dataclass(frozen=True)
+class RopeSpec:
+    theta: float
+    rotary_dim: int  # features of each head that are rotated
+    original_window: int  # positions that the unscaled table covers
+    max_positions: int  # positions that the model covers with this scaling
+    kind: str = "default"  # default, linear, yarn, llama3 or longrope
+    factor: float = 1.0
+    attention_factor: float = 1.0  # multiplies cos and sin
+    # yarn and llama3 blend by how often a pair turns in the original window: pairs that turn
+    # more than fast_turns keep their frequency, and those under slow_turns are fully scaled.
+    fast_turns: float = 0.0
+    slow_turns: float = 0.0
+    truncate: bool = True  # yarn: round the blend's ends to whole pairs
+    short_factors: tuple[float, ...] = ()  # longrope: a divisor for each pair, inside the window
+    long_factors: tuple[float, ...] = ()  # and beyond it
+
+
+def read_rope(config: Fields, head_dim: int, override: Mapping[str, Any] | None) -> RopeSpec:
+    """The checkpoint's RoPE, with its scaling replaced by ``override`` if there is one."""
+    stored = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    block = Fields(override, "rope_scaling", ConfigError) if override else stored
+
+    def lookup(key: str, default: float) -> float:
+        places = (block, stored, config.section("rope_parameters"), config)
+        return next((place.number(key) for place in places if place.get(key) is not None), default)
+
+    kind = _kind(block)
+    rotary_dim = int(head_dim * lookup("partial_rotary_factor", 1.0))
+    if rotary_dim % 2 or not 0 < rotary_dim <= head_dim:
+        raise block.error(
+            f"{config.origin}: RoPE cannot rotate {rotary_dim} of {head_dim} features."
+        )
+    declared = config.count("max_position_embeddings")
+    # A checkpoint that is already stretched declares its long window, not the one it learnt.
+    original = block.count(_ORIGINAL, config.count(_ORIGINAL, stored.count(_ORIGINAL, declared)))
+    theta = lookup("rope_theta", 10_000.0)
+    if kind == "default":
+        window = declared if block is stored or stored.get("factor") is None else original
+        return RopeSpec(theta, rotary_dim, window, window)
+
+    implied = declared / original if kind == "longrope" or declared > original else None
+    factor = block.number("factor", implied)
+    if factor < 1:
+        block.invalid("factor", "at least 1")
+    rope = RopeSpec(theta, rotary_dim, original, round(original * factor), kind, factor)
+    if kind == "yarn":
+        return _yarn(rope, block)
+    if kind == "llama3":
+        return _llama3(rope, block, declared)
+    return _longrope(rope, block) if kind == "longrope" else rope
+
+
+def _kind(block: Fields) -> str:
+    key = "rope_type" if block.get("rope_type") is not None else "type"
+    if block.get(key) is None and block.get("factor") is not None:
+        block.invalid("rope_type", f"one of {', '.join(_KEYS)}")
+    kind = block.text(key, "default")
+    if kind == "su" or (kind == "yarn" and block.get("long_factor")):
+        kind = "longrope"  # as the first Phi-3 configs call it
+    if kind not in _KEYS:
+        block.unsupported(key, f"Supported: {', '.join(_KEYS)}.")
+    known = _COMMON_KEYS + _KEYS[kind]
+    for name, value in block.values.items():
+        if name not in known and value is not None and value not in _INERT.get(name, ()):
+            near = difflib.get_close_matches(str(name), known, n=1)
+            block.unsupported(name, f"Did you mean {near[0]}?" if near else "")
+    return kind
+
+
+def _yarn(rope: RopeSpec, block: Fields) -> RopeSpec:
+    def magnitude(weight: float) -> float:
+        return 0.1 * weight * math.log(rope.factor) + 1.0
+
+    implied = magnitude(1.0)
+    if block.get("mscale") and block.get("mscale_all_dim"):
+        implied = magnitude(block.number("mscale")) / magnitude(block.number("mscale_all_dim"))
+    return replace(
+        rope,
+        attention_factor=block.number("attention_factor", implied),
+        fast_turns=block.number("beta_fast", 32),
+        slow_turns=block.number("beta_slow", 1),
+        truncate=block.flag("truncate", True),
+    )
+
+
+def _llama3(rope: RopeSpec, block: Fields, declared: int) -> RopeSpec:
+    slow, fast = block.number("low_freq_factor", 1), block.number("high_freq_factor", 4)
+    if fast <= slow:
+        block.invalid("high_freq_factor", "greater than low_freq_factor")
+    # These models are trained further after scaling, to a length that the factor does not tell.
+    covered = declared if declared > rope.original_window else rope.max_positions
+    return replace(rope, max_positions=covered, fast_turns=fast, slow_turns=slow)
+
+
+def _longrope(rope: RopeSpec, block: Fields) -> RopeSpec:
+    implied = math.sqrt(1 + math.log(rope.factor) / math.log(max(rope.original_window, 2)))
+    return replace(
+        rope,
+        attention_factor=block.number("attention_factor", implied),
+        short_factors=block.numbers("short_factor", rope.rotary_dim // 2),
+        long_factors=block.numbers("long_factor", rope.rotary_dim // 2),
+    )
