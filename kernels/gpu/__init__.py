@@ -1,0 +1,16 @@
+"""Triton and cuBLAS kernels for NVIDIA GPUs.
+
+Nothing is tuned at run time. Tile sizes follow from the card, the model's shape and the number of
+rows rounded up to a power of two, and whatever else changes from step to step is kept out of
+Triton's specialisation. A warm-up therefore compiles every variant if it runs
+
+- a pass and its sampling at each power of two of rows, up to the largest step, and
+- attention on a decode, on a chunk of 2 tokens alone, and on a chunk of 128.
+
+Scratch memory comes from torch's allocator on each call, so a CUDA graph owns what it uses.
+"""
+
+from shardwell.kernels.gpu.backend import GpuKernels
+from shardwell.kernels.gpu.card import Card
+
+__all__ = ["Card", "GpuKernels"]

@@ -1,0 +1,156 @@
+"""Chooses an attention kernel for each of a step's sequences, from the host's fields alone."""
+
+import math
+from dataclasses import dataclass
+from itertools import groupby
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from shardwell.kernels.gpu import paged
+from shardwell.kernels.gpu.card import Card, ceil_div, power_of_two
+from shardwell.kernels.interface import Batch
+from shardwell.kernels.shapes import BLOCK_SIZE, HeadLayout
+
+#: A whole prompt this long repays the copy of its K and V that torch's FlashAttention needs.
+FLASH_TOKENS = 1024
+#: Sequences that one launch of the split kernel divides among its programs.
+SPLIT_SEQUENCES = 512
+_SHORT_ROWS = 64  # a chunk with no more rows (a draft to verify) is split like a decode
+_NO_WINDOW = 1 << 30
+
+
+@dataclass(frozen=True)
+class KvCache:
+    keys: Tensor  # [blocks, BLOCK_SIZE, kv_heads, head_dim]
+    values: Tensor
+
+
+@dataclass(frozen=True)
+class _Tiles:
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+
+
+def _prefill_tiles(card: Card, padded: int, dtype: torch.dtype) -> _Tiles:
+    if dtype == torch.float32:  # no tensor cores: the operands pass through registers
+        return _Tiles(16, 16, 4 if padded <= 64 else 8, 1)
+    if padded > 128:
+        return _Tiles(64, 32, 8, 2)
+    return _Tiles(128, 64, 8, 3 if card.roomy or padded <= 64 else 2)
+
+
+def _split_tiles(rows: int, padded: int, dtype: torch.dtype) -> _Tiles:
+    if dtype == torch.float32:
+        return _Tiles(rows, 16, 8, 1)
+    return _Tiles(rows, 64 if padded <= 128 else 32, 4 if rows * padded <= 64 * 128 else 8, 3)
+
+
+class Attention:
+    """One layer's attention for one step."""
+
+    def __init__(
+        self,
+        card: Card,
+        query: Tensor,
+        cache: KvCache,
+        batch: Batch,
+        heads: HeadLayout,
+        window: int,
+    ) -> None:
+        self._card = card
+        self._query = query
+        self._cache = cache
+        self._batch = batch
+        self._heads = heads
+        self._window = min(window or _NO_WINDOW, _NO_WINDOW)
+        self._served = min(heads.group_size, heads.num_heads)  # the most heads on one KV head
+        self._padded = max(power_of_two(heads.head_dim), 16)
+        self._out = torch.empty_like(query)
+
+    def run(self) -> Tensor:
+        sequence = token = self._batch.num_decodes
+        self._split(0, sequence, 1, max(power_of_two(self._served), 16))
+        short = 16 if self._query.dtype == torch.float32 else _SHORT_ROWS
+        for whole, chunks in groupby(self._batch.chunks, self._suits_flash):
+            sizes = [size for size, _ in chunks]
+            if whole:
+                for index, size in enumerate(sizes):
+                    self._flash(sequence + index, token + sum(sizes[:index]), size)
+            elif max(sizes) * self._served <= short:
+                self._split(sequence, len(sizes), max(sizes), short)
+            else:
+                self._tiled(sequence, len(sizes), sum(sizes))
+            sequence += len(sizes)
+            token += sum(sizes)
+        return self._out
+
+    def _suits_flash(self, chunk: tuple[int, int]) -> bool:
+        """Only a chunk with nothing before it: a copy of the context would grow with its length."""
+        tokens, length = chunk
+        heads = self._heads
+        return (
+            FLASH_TOKENS <= tokens == length <= self._window
+            and heads.num_heads == heads.num_kv_heads * self._served
+            and (heads.group_offset == 0 or heads.num_kv_heads == 1)
+            and heads.head_dim % 8 == 0
+            and heads.head_dim <= 128
+            and self._query.dtype != torch.float32
+            and self._card.capability >= 80
+        )
+
+    def _flash(self, sequence: int, token: int, size: int) -> None:
+        table = self._batch.block_tables[:, : ceil_div(size, BLOCK_SIZE)]
+        blocks = table.index_select(0, self._batch.table_rows[sequence : sequence + 1])[0]
+        k = self._cache.keys.index_select(0, blocks).flatten(0, 1)[:size]
+        v = self._cache.values.index_select(0, blocks).flatten(0, 1)[:size]
+        q = self._query[token : token + size].view(size, -1, self._heads.head_dim)
+        q, k, v = (x[None].transpose(1, 2) for x in (q, k, v))
+        # cuDNN, torch's choice on some cards, builds a new plan for every length.
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+            result = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        self._out[token : token + size] = result[0].transpose(0, 1).flatten(1)
+
+    def _arguments(self, first: int, count: int) -> tuple[Tensor | float, ...]:
+        batch, heads = self._batch, self._heads
+        return (
+            self._out, self._query, self._cache.keys, self._cache.values,
+            batch.query_starts, batch.seq_lens, batch.table_rows,
+            batch.block_tables, batch.block_tables.stride(0),
+            first, count, self._window, math.log2(math.e) / math.sqrt(heads.head_dim),
+            heads.num_heads, heads.num_kv_heads, heads.group_size, heads.group_offset, self._served,
+        )  # fmt: skip
+
+    def _tiled(self, first: int, count: int, tokens: int) -> None:
+        tiles = _prefill_tiles(self._card, self._padded, self._query.dtype)
+        programs = (tokens * self._served // tiles.rows + count) * self._heads.num_kv_heads
+        paged.tiled_attention[(programs,)](
+            *self._arguments(first, count),
+            self._heads.head_dim, self._padded, tiles.rows, tiles.keys, self._window < _NO_WINDOW,
+            num_warps=tiles.warps, num_stages=tiles.stages,
+        )  # fmt: skip
+
+    def _split(self, first: int, count: int, tokens: int, rows: int) -> None:
+        """``count`` sequences of at most ``tokens`` new tokens, in tiles of ``rows``."""
+        heads, query = self._heads, self._query
+        tiles = _split_tiles(rows, self._padded, query.dtype)
+        spare = min(ceil_div(4 * self._card.processors, heads.num_kv_heads), 256)
+        part_rows = tokens * heads.num_heads
+        for begin in range(first, first + count, SPLIT_SEQUENCES):
+            size = min(first + count - begin, SPLIT_SEQUENCES)
+            totals = query.new_empty(size + spare, part_rows, heads.head_dim, dtype=torch.float32)
+            peaks = totals.new_empty(size + spare, part_rows, 2)  # each part's maximum and mass
+            shares = query.new_empty(size, 2, dtype=torch.int32)  # first part, number of parts
+            paged.split_attention[((size + spare) * heads.num_kv_heads,)](
+                *self._arguments(begin, size), totals, peaks, shares, spare, part_rows,
+                heads.head_dim, self._padded, tiles.rows, tiles.keys, SPLIT_SEQUENCES,
+                num_warps=tiles.warps, num_stages=tiles.stages,
+            )  # fmt: skip
+            paged.merge_parts[size, part_rows](
+                self._out, totals, peaks, shares, self._batch.query_starts, begin,
+                heads.num_heads, part_rows, heads.head_dim, self._padded, 16,
+            )  # fmt: skip

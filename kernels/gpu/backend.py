@@ -1,0 +1,122 @@
+"""The ``Kernels`` interface on a GPU."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from shardwell.kernels.gpu import experts, graphs, lora, maxima, packing, rowwise, sampling
+from shardwell.kernels.gpu.attention import Attention, KvCache
+from shardwell.kernels.gpu.card import Card
+from shardwell.kernels.gpu.linear import linear
+from shardwell.kernels.gpu.packing import Matrices
+from shardwell.kernels.gpu.rope import rope_and_cache
+from shardwell.kernels.interface import (
+    Batch,
+    HeadNorm,
+    Kernels,
+    LoraBank,
+    Output,
+    Rope,
+    SamplingRows,
+)
+from shardwell.kernels.shapes import BLOCK_SIZE, HeadLayout
+from shardwell.kernels.weights import Weight
+
+
+def _accumulate_in_float32() -> None:
+    """Forbid cuBLAS, in this process, both TF32 and adding up split products in 16 bits."""
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+
+
+class GpuKernels(Kernels[Matrices, Matrices, KvCache]):
+    """Activations are ``dtype``.
+
+    With ``TRITON_INTERPRET=1`` set before Triton is imported, ``device`` may be the CPU.
+    ``card`` chooses the tiles of a card other than the device's own.
+    """
+
+    def __init__(
+        self, dtype: torch.dtype, device: torch.device | str = "cuda", card: Card | None = None
+    ) -> None:
+        self.dtype = self.activation_dtype = dtype
+        self.device = torch.device(device)
+        self._recorder = None
+        if self.device.type == "cuda":
+            if self.device.index is not None:
+                torch.cuda.set_device(self.device)  # Triton launches on the current device
+            _accumulate_in_float32()
+            self._recorder = graphs.Recorder()
+        self._card = card or Card.of(self.device)
+
+    def pack(self, weight: Weight) -> Matrices:
+        return self.pack_experts([weight])
+
+    def pack_experts(self, weights: Sequence[Weight]) -> Matrices:
+        return packing.pack(weights, self.dtype, self.device)
+
+    def allocate_cache(self, num_blocks: int, heads: HeadLayout) -> KvCache:
+        shape = 2, num_blocks, BLOCK_SIZE, heads.num_kv_heads, heads.head_dim
+        return KvCache(*torch.empty(shape, dtype=self.dtype, device=self.device))
+
+    def embed(self, token_ids: Tensor, table: Matrices, first_id: int) -> Tensor:
+        return rowwise.embed(token_ids, table.values[0], first_id)
+
+    def linear(self, x: Tensor, matrix: Matrices, bias: Tensor | None = None) -> Tensor:
+        return linear(self._card, x, matrix, bias, self.dtype)
+
+    def logits(self, x: Tensor, matrix: Matrices) -> Tensor:
+        return linear(self._card, x, matrix, None, torch.float32)
+
+    def add_lora(self, y: Tensor, x: Tensor, bank: LoraBank, adapter_ids: Tensor) -> None:
+        lora.add_lora(self._card, y, x, bank, adapter_ids)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return rowwise.rms_norm(x, None, weight, eps)
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return rowwise.rms_norm(x, residual, weight, eps)
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        return rowwise.silu_mul(gate_up)
+
+    def rope_and_cache(
+        self,
+        qkv: Tensor,
+        cache: KvCache,
+        batch: Batch,
+        heads: HeadLayout,
+        rope: Rope,
+        norm: HeadNorm | None = None,
+    ) -> Tensor:
+        return rope_and_cache(qkv, cache.keys, cache.values, batch, heads, rope, norm)
+
+    def attention(
+        self, query: Tensor, cache: KvCache, batch: Batch, heads: HeadLayout, window: int = 0
+    ) -> Tensor:
+        return Attention(self._card, query, cache, batch, heads, window).run()
+
+    def route(self, router_logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+        return experts.route(router_logits, top_k, renormalize)
+
+    def experts(
+        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Matrices, down: Matrices
+    ) -> Tensor:
+        return experts.experts(self._card, x, ids, weights, gate_up, down)
+
+    def finite_rows(self, x: Tensor) -> Tensor:
+        return maxima.finite_rows(x)
+
+    def best_tokens(self, logits: Tensor, width: int, first_id: int) -> Tensor:
+        return maxima.best_tokens(logits, width, first_id)
+
+    def sample(self, logits: Tensor, rows: SamplingRows) -> Tensor:
+        return sampling.sample(logits, rows)
+
+    def bucket(self, rows: int) -> int | None:
+        return graphs.bucket(rows)
+
+    def capture(self, run: Callable[[], Output]) -> Callable[[], Output]:
+        return run if self._recorder is None else self._recorder.capture(run)

@@ -1,0 +1,42 @@
+"""What the choice of tiles needs to know about a GPU, and the arithmetic of tiles."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Card:
+    capability: int  # 86 for sm_86
+    processors: int  # streaming multiprocessors
+    shared_memory: int  # the most bytes that one program may use
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Card":
+        if device.type != "cuda":
+            return INTERPRETER
+        found = torch.cuda.get_device_properties(device)
+        return cls(
+            10 * found.major + found.minor,
+            found.multi_processor_count,
+            found.shared_memory_per_block_optin,
+        )
+
+    @property
+    def roomy(self) -> bool:
+        """Whether it has a data-centre card's shared memory, rather than about 100 KiB."""
+        return self.shared_memory >= 160 * 1024
+
+
+#: Triton's interpreter runs programs one by one. This many still makes small problems split.
+INTERPRETER = Card(capability=80, processors=2, shared_memory=163 * 1024)
+
+
+# Triton's own versions of these two cost microseconds on the host.
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(n: int) -> int:
+    """The least power of two that is at least ``n``."""
+    return 1 << max(n - 1, 0).bit_length()

@@ -1,0 +1,105 @@
+# mypy: allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls
+"""Mixture of experts: routing, and grouping the rows by expert without asking the host."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from shardwell.kernels.gpu import products, rowwise
+from shardwell.kernels.gpu.card import Card, ceil_div, power_of_two
+from shardwell.kernels.gpu.packing import Matrices
+
+
+@triton.jit(do_not_specialize=["count", "top_k"])
+def _route(ids, weights, logits, count, top_k, RENORMALIZE: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    expert = tl.arange(0, BLOCK)
+    scores = tl.load(logits + row * count + expert, expert < count, -float("inf")).to(tl.float32)
+    shares = tl.exp(scores - tl.max(scores))
+    # A row of NaN keeps its NaN weights, but must still choose experts that exist.
+    scores = tl.where(scores == scores, scores, -float("inf"))
+    place = tl.full([BLOCK], -1, tl.int32)
+    for choice in range(top_k):
+        free = (place < 0) & (expert < count)
+        best = tl.max(tl.where(free, scores, -float("inf")))
+        winner = tl.min(tl.where(free & (scores == best), expert, BLOCK))
+        place = tl.where(expert == winner, choice, place)
+    chosen = place >= 0
+    total = tl.sum(tl.where(chosen, shares, 0.0) if RENORMALIZE else shares)
+    tl.store(ids + row * top_k + place, expert, chosen)
+    tl.store(weights + row * top_k + place, shares / total, chosen)
+
+
+def route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+    rows, count = logits.shape
+    ids = logits.new_empty(rows, top_k, dtype=torch.int32)
+    weights = logits.new_empty(rows, top_k, dtype=torch.float32)
+    block = max(power_of_two(count), 32)
+    _route[(rows,)](ids, weights, logits, count, top_k, renormalize, block, num_warps=1)
+    return ids, weights
+
+
+@triton.jit(do_not_specialize=["ids", "rows", "tiles", "height"])
+def _group(
+    tile_rows, tile_matrices, ids, rows, tiles, height, BINS: tl.constexpr, BLOCK: tl.constexpr
+):
+    """Each program lists one expert's rows, and one more marks the tiles that are left over."""
+    expert = tl.program_id(0)
+    last = tl.num_programs(0) - 1
+    lane = tl.arange(0, BLOCK)
+    counts = tl.zeros([BINS], tl.int32)
+    for start in range(0, rows, BLOCK):
+        counts += tl.histogram(tl.load(ids + start + lane, start + lane < rows, last), BINS)
+    bins = tl.arange(0, BINS)
+    first = tl.sum(tl.where(bins < expert, tl.cdiv(counts, height), 0))
+    count = tl.sum(tl.where(bins == expert, counts, 0))
+    end = tl.where(expert == last, tiles, first + tl.cdiv(count, height))
+    for start in range(first, end, BLOCK):
+        owner = tl.where(expert == last, -1, expert)
+        tl.store(tile_matrices + start + lane, owner, start + lane < end)
+    if (expert == last) | (count == 0):
+        return
+
+    filled = first * height
+    for start in range(0, rows, BLOCK):
+        mine = tl.load(ids + start + lane, start + lane < rows, last) == expert
+        tl.store(tile_rows + filled + tl.cumsum(mine.to(tl.int32), 0) - 1, start + lane, mine)
+        filled += tl.sum(mine.to(tl.int32))
+    tl.store(tile_rows + filled + lane, rows, filled + lane < end * height)
+
+
+def _most_tiles(rows: int, count: int, height: int) -> int:
+    return min(rows, rows // height + count)
+
+
+def _groups(ids: Tensor, count: int, height: int) -> products.Groups:
+    rows = ids.numel()
+    tiles = _most_tiles(rows, count, height)
+    groups = products.Groups(rows, ids.new_empty(tiles, height), ids.new_empty(tiles))
+    bins = max(power_of_two(count + 1), 32)
+    _group[(count + 1,)](
+        groups.tile_rows, groups.tile_matrices, ids, rows, tiles, height, bins, 1024
+    )
+    return groups
+
+
+def experts(
+    card: Card, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Matrices, down: Matrices
+) -> Tensor:
+    tokens, top_k = ids.shape
+    count = len(gate_up.values)
+    nominal = power_of_two(tokens) * top_k
+    # Twice the mean, since an expert that overflows its tile has its weights read again.
+    height = products.tile_height(ceil_div(2 * nominal, count), x.dtype)
+    groups = _groups(ids, count, height)
+
+    if gate_up.input_order is not None:
+        x = rowwise.reorder(x, gate_up.input_order, ids, top_k)
+    hidden = rowwise.silu_mul(products.multiply(card, x, gate_up, 1, x.dtype, groups=groups)[:, 0])
+    if down.input_order is not None:
+        hidden = rowwise.reorder(hidden, down.input_order, ids)
+    splits = products.count_splits(card, down, _most_tiles(nominal, count, height), height, x.dtype)
+    dtype = x.dtype if splits == 1 else torch.float32
+    parts = products.multiply(card, hidden, down, splits, dtype, groups=groups, row_weights=weights)
+    return rowwise.add_parts(parts.view(tokens, top_k * splits, down.outputs), None, x.dtype)

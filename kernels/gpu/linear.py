@@ -1,0 +1,40 @@
+"""Chooses between cuBLAS and the packed-weight kernel for a linear layer."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shardwell.kernels.gpu import products, rowwise
+from shardwell.kernels.gpu.card import Card, ceil_div, power_of_two
+from shardwell.kernels.gpu.packing import Format, Matrices
+
+#: Beyond this many rows, unpacking a matrix once for cuBLAS beats unpacking it for every tile.
+FUSED_ROWS = 256
+
+
+def linear(
+    card: Card, x: Tensor, matrix: Matrices, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """``x @ matrix.T + bias`` as ``dtype``, which is that of ``x`` if there is a bias."""
+    if matrix.format == Format.DENSE:
+        return _dense(x, matrix.values[0], bias, dtype)
+    if matrix.input_order is not None:
+        x = rowwise.reorder(x, matrix.input_order)
+    # Logits stay fused: a dense copy of an output head would take gigabytes.
+    if len(x) > FUSED_ROWS and dtype == x.dtype:
+        return F.linear(x, products.dequantize(matrix, dtype), bias)
+
+    height = products.tile_height(len(x), x.dtype)
+    tiles = ceil_div(power_of_two(len(x)), height)
+    splits = products.count_splits(card, matrix, tiles, height, x.dtype)
+    if splits == 1:
+        return products.multiply(card, x, matrix, 1, dtype, bias=bias).squeeze(1)
+    return rowwise.add_parts(products.multiply(card, x, matrix, splits, torch.float32), bias, dtype)
+
+
+def _dense(x: Tensor, values: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    if dtype == x.dtype:
+        return F.linear(x, values, bias)
+    if x.is_cpu:  # under the interpreter: only CUDA can widen the result
+        return F.linear(x.to(dtype), values.to(dtype))
+    return torch.mm(x, values.T, out_dtype=dtype)

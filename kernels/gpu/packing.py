@@ -1,0 +1,97 @@
+"""The layout of matrices on the device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+from shardwell.kernels.weights import DenseWeight, Fp8Weight, IntWeight, Weight
+
+
+class Format(IntEnum):
+    DENSE = 0
+    INT4 = 1
+    INT8 = 2
+    FP8 = 3
+
+
+#: The low bits of a float32 scale that hold its group's zero point. A 16-bit scale has nothing
+#: there; a float32 one is rounded by 3 parts in 100,000 at most.
+ZERO_BITS = {Format.INT4: 5, Format.INT8: 9}
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """A stack of equal-shaped matrices: one for a linear layer, or one for each expert.
+
+    Quantised columns are cut into steps that lie within one group. A step of all the outputs is
+    contiguous, so a program reads one unbroken run of bytes in each turn of its loop.
+    """
+
+    format: Format
+    outputs: int
+    columns: int
+    values: Tensor  # dense: [count, outputs, columns]; else uint8 [count, steps, outputs, bytes]
+    step: int = 0
+    scales: Tensor | None = None  # int32 [count, groups, outputs]: float32 bits, see ZERO_BITS
+    input_order: Tensor | None = None  # int32 [count, columns]
+
+
+def pack(weights: Sequence[Weight], dtype: torch.dtype, device: torch.device) -> Matrices:
+    dense = [weight for weight in weights if isinstance(weight, DenseWeight)]
+    if not dense:
+        quantised = [weight for weight in weights if not isinstance(weight, DenseWeight)]
+        return _pack_quantised(quantised, dtype, device)
+    outputs, columns = dense[0].values.shape
+    values = torch.empty(len(weights), outputs, columns, dtype=dtype, device=device)
+    for target, weight in zip(values, dense, strict=True):
+        target.copy_(weight.values)
+    return Matrices(Format.DENSE, outputs, columns, values)
+
+
+def _pack_quantised(
+    weights: Sequence[IntWeight | Fp8Weight], dtype: torch.dtype, device: torch.device
+) -> Matrices:
+    first = weights[0]
+    form = Format.FP8 if isinstance(first, Fp8Weight) else Format[f"INT{first.bits}"]
+    outputs, columns = first.codes.shape
+    step = min(first.group_size & -first.group_size, 32 if dtype == torch.float32 else 128)
+    shape = len(weights), columns // step, outputs, step // 2 if form == Format.INT4 else step
+    values = torch.empty(shape, dtype=torch.uint8, device=device)
+    shape_of_scales = len(weights), columns // first.group_size, outputs
+    scales = torch.empty(shape_of_scales, dtype=torch.int32, device=device)
+    for index, weight in enumerate(weights):
+        codes = weight.codes.to(device)
+        scales[index] = _scale_words(weight, codes, form).T
+        if form == Format.INT4:
+            codes = codes[:, 0::2] | codes[:, 1::2] << 4
+        values[index] = _deal(codes.unflatten(1, (columns // step, -1)), form).transpose(0, 1)
+
+    order = None
+    if any(weight.input_order is not None for weight in weights):
+        plain = torch.arange(columns, dtype=torch.int32)
+        orders = [plain if weight.input_order is None else weight.input_order for weight in weights]
+        order = torch.stack(orders).to(device, torch.int32)
+    return Matrices(form, outputs, columns, values, step, scales, order)
+
+
+def _deal(steps: Tensor, form: Format) -> Tensor:
+    """Put side by side the bytes that one thread will need.
+
+    A tensor core takes a row from four threads, which hold its pairs of columns in turn.
+    """
+    pair = 1 if form == Format.INT4 else 2
+    return steps.unflatten(2, (-1, 4, pair)).transpose(2, 3).flatten(2)
+
+
+def _scale_words(weight: IntWeight | Fp8Weight, codes: Tensor, form: Format) -> Tensor:
+    scales = weight.scales.to(codes.device, torch.float32)
+    if isinstance(weight, Fp8Weight):
+        # The kernel reads codes as 1/256 of their value, and the code for NaN as a number.
+        broken = ((codes & 0x7F) == 0x7F).unflatten(1, (-1, weight.group_size)).any(2)
+        return torch.where(broken, torch.nan, scales * 256).view(torch.int32)
+    unit = 1 << ZERO_BITS[form]
+    words = torch.where(scales.isnan(), torch.nan, scales).view(torch.int32)
+    return (words + unit // 2) & -unit | weight.zeros.to(codes.device, torch.int32)

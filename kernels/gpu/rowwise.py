@@ -1,0 +1,118 @@
+# mypy: allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls
+"""Kernels that treat each row by itself: embedding, norms, the activation and column gathers."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from shardwell.kernels.gpu.card import ceil_div, power_of_two
+
+_BLOCK = 1024  # 16 bytes for each thread of four warps
+
+
+@triton.jit(do_not_specialize=["token_ids", "first_id", "held"])
+def _embed(out, table, token_ids, first_id, held, width, BLOCK: tl.constexpr):
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.load(token_ids + token).to(tl.int64) - first_id
+    inside = columns < width
+    values = tl.load(table + row * width + columns, inside & (row >= 0) & (row < held), 0.0)
+    tl.store(out + token * width + columns, values, inside)
+
+
+def embed(token_ids: Tensor, table: Tensor, first_id: int) -> Tensor:
+    held, width = table.shape
+    out = table.new_empty(len(token_ids), width)
+    _embed[len(out), ceil_div(width, _BLOCK)](out, table, token_ids, first_id, held, width, _BLOCK)
+    return out
+
+
+@triton.jit
+def _rms_norm(out, x, residual, weight, eps, width, BLOCK: tl.constexpr):
+    columns = tl.arange(0, BLOCK)
+    inside = columns < width
+    at = tl.program_id(0).to(tl.int64) * width + columns
+    values = tl.load(x + at, inside, 0.0).to(tl.float32)
+    gain = tl.load(weight + columns, inside, 0.0).to(tl.float32)
+    if residual is not None:
+        values += tl.load(residual + at, inside, 0.0).to(tl.float32)
+        total = values.to(residual.dtype.element_ty)
+        values = total.to(tl.float32)
+    scale = tl.rsqrt(tl.sum(values * values) / width + eps)
+    if residual is not None:
+        # After the sum, which every warp has joined: in a narrow row several read each element.
+        tl.store(residual + at, total, inside)
+    tl.store(out + at, values * scale * gain, inside)
+
+
+def rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+    rows, width = x.shape
+    out = torch.empty_like(x)
+    block = power_of_two(width)
+    warps = min(max(block // 512, 1), 16)
+    _rms_norm[(rows,)](out, x, residual, weight, float(eps), width, block, num_warps=warps)
+    return out
+
+
+@triton.jit
+def _silu_mul(out, gate_up, width, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < width
+    gates = gate_up + row * 2 * width + columns
+    gate = tl.load(gates, inside, 0.0).to(tl.float32)
+    up = tl.load(gates + width, inside, 0.0).to(tl.float32)
+    tl.store(out + row * width + columns, gate / (1 + tl.exp(-gate)) * up, inside)
+
+
+def silu_mul(gate_up: Tensor) -> Tensor:
+    rows, width = len(gate_up), gate_up.shape[1] // 2
+    out = gate_up.new_empty(rows, width)
+    _silu_mul[rows, ceil_div(width, _BLOCK)](out, gate_up, width, _BLOCK)
+    return out
+
+
+@triton.jit(do_not_specialize=["choices", "fan_out"])
+def _reorder(out, x, orders, choices, fan_out, x_width, width, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < width
+    if choices is not None:
+        orders += tl.load(choices + row).to(tl.int64) * width
+    sources = tl.load(orders + columns, inside, 0)
+    values = tl.load(x + row // fan_out * x_width + sources, inside)
+    tl.store(out + row * width + columns, values, inside)
+
+
+def reorder(x: Tensor, orders: Tensor, choices: Tensor | None = None, fan_out: int = 1) -> Tensor:
+    """Row ``i`` is ``x[i // fan_out]`` with its columns in the order ``orders[choices[i]]``."""
+    rows, width = len(x) * fan_out, orders.shape[1]
+    out = x.new_empty(rows, width)
+    grid = rows, ceil_div(width, _BLOCK)
+    _reorder[grid](out, x, orders, choices, fan_out, x.shape[1], width, _BLOCK)
+    return out
+
+
+@triton.jit(do_not_specialize=["count"])
+def _add_parts(out, parts, bias, count, width, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < width
+    total = tl.zeros([8, BLOCK], tl.float32)
+    for first in range(0, count, 8):
+        part = first + tl.arange(0, 8)[:, None]
+        at = (row * count + part) * width + columns[None, :]
+        total += tl.load(parts + at, (part < count) & inside[None, :], 0.0).to(tl.float32)
+    result = tl.sum(total, 0)
+    if bias is not None:
+        result += tl.load(bias + columns, inside, 0.0).to(tl.float32)
+    tl.store(out + row * width + columns, result, inside)
+
+
+def add_parts(parts: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Sum ``[rows, count, width]`` over ``count``, always in the same order, unlike atomics."""
+    rows, count, width = parts.shape
+    out = parts.new_empty(rows, width, dtype=dtype)
+    _add_parts[rows, ceil_div(width, 512)](out, parts, bias, count, width, 512)
+    return out
