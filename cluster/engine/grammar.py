@@ -1,0 +1,56 @@
+"""Structured output: an llguidance matcher that follows one request's tokens."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import llguidance
+
+from shardwell.cluster.protocol import Constraint
+
+
+def load_vocabulary(folder: Path, vocab_size: int) -> llguidance.LLTokenizer:
+    """Takes up to a second, so load it once, and off the step loop."""
+    text = (folder / "tokenizer.json").read_text(encoding="utf-8-sig")
+    return llguidance.LLTokenizer(text, n_vocab=vocab_size)
+
+
+class GrammarGuide:
+    def __init__(
+        self,
+        vocabulary: llguidance.LLTokenizer,
+        constraint: Constraint,
+        stop_tokens: Sequence[int],
+        output: Sequence[int] = (),
+    ) -> None:
+        self._matcher = llguidance.LLMatcher(vocabulary, constraint.grammar, log_level=0)
+        self._own_eos = vocabulary.eos_token
+        self._stop_tokens = stop_tokens
+        self._awaited = constraint.after
+        self._recent: tuple[int, ...] = ()
+        for token in output:
+            self.advance(token)
+
+    @property
+    def error(self) -> str | None:
+        return self._matcher.get_error().splitlines()[0] if self._matcher.is_error() else None
+
+    def mask(self) -> bytes | None:
+        if self._awaited:
+            return None
+        mask = bytearray(self._matcher.compute_bitmask())
+        complete = self._matcher.is_accepting()
+        # The request, not the matcher, says which tokens end it.
+        if complete:
+            mask[self._own_eos // 8] &= ~(1 << self._own_eos % 8)
+        for token in self._stop_tokens if complete else ():
+            mask[token // 8] |= 1 << token % 8
+        return bytes(mask)
+
+    def advance(self, token: int) -> bool:
+        if self._awaited:
+            self._recent = (*self._recent, token)[-len(self._awaited) :]
+            if self._recent == self._awaited:
+                self._awaited = ()
+            return False
+        self._matcher.consume_token(token)
+        return self._matcher.is_stopped() and not self._stop_tokens

@@ -1,0 +1,426 @@
+"""Continuous batching under one token budget.
+
+There is no prefill or decode phase: in each step, every running request's ``computed`` count
+catches up with its tokens as far as the budget allows. ``schedule`` may run one step ahead of
+``commit``. Nothing that a step produces counts until it is committed, so after a fault
+``restart`` only has to forget the blocks.
+"""
+
+from collections import OrderedDict, deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from operator import add
+
+from shardwell.cluster.engine.blocks import BlockPool
+from shardwell.cluster.engine.lookup import PromptLookup, Speculation
+from shardwell.cluster.engine.sequence import Failure, Guide, Sequence
+from shardwell.cluster.protocol import Delta, FinishReason, Request
+from shardwell.cluster.status import Counters, Load, Stage
+from shardwell.kernels.shapes import BLOCK_SIZE
+from shardwell.workers.protocol import LAST_SAMPLED, Step, StepResult
+
+#: A request that was in this many failed steps runs alone, and at twice as many it is failed.
+STRIKES_TO_ISOLATE = 2
+#: How far past its last fault a request must get to lose its strikes.
+TOKENS_TO_CLEAR = 4
+
+NON_FINITE = (
+    "The model produced NaN or infinity for this request, so no token was sampled. The likely "
+    "cause is a float16 overflow (set dtype: bfloat16) or a damaged or badly quantised checkpoint "
+    "or adapter (download it again, or try the unquantised one)."
+)
+
+Output = tuple[int, Delta | Failure]
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    num_blocks: int  # PADDING_BLOCK included
+    max_model_len: int
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int = 2048
+    prefix_caching: bool = True
+    unscaled_window: int = 0  # a request uses the unscaled RoPE table while it fits in this
+    speculation: Speculation | None = None
+
+    @property
+    def max_len(self) -> int:
+        """The longest sequence that both the model and the cache can hold."""
+        return min(self.max_model_len, (self.num_blocks - 1) * BLOCK_SIZE)
+
+
+@dataclass
+class _Flight:
+    step: Step
+    sequences: list[Sequence] = field(default_factory=list)  # by row
+
+
+class Scheduler:
+    def __init__(self, config: SchedulerConfig) -> None:
+        self.config = config
+        self.token_budget = config.max_num_batched_tokens
+        self.counters = Counters()
+        self.sequences: dict[int, Sequence] = {}
+        self._waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self._running: list[Sequence] = []  # oldest first
+        self._steps = 0
+        self._forget_workers()
+
+    def _forget_workers(self) -> None:
+        self.pool = BlockPool(self.config.num_blocks)
+        self._flights: deque[_Flight] = deque()
+        self._free_slots = list(reversed(range(self.config.max_num_seqs)))
+        self._released: list[int] = []
+        self._lockstep = False  # the next step cannot be planned before this one's result
+        self._refused: tuple[int, int] | None = None  # (request, pool.releases) that did not fit
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._flights)
+
+    def add(
+        self,
+        id: int,
+        request: Request,
+        output: Iterable[int] = (),
+        guide: Guide | None = None,
+        strikes: int = 0,
+    ) -> Failure | None:
+        """Queue a valid request. With ``output``, it resumes after those tokens."""
+        seq = Sequence(id, request, output, self.config.max_len)
+        if failure := self._misfit(seq):
+            return failure
+        seq.guide = guide
+        seq.strikes, seq.clear_at = strikes, len(seq.tokens) + TOKENS_TO_CLEAR
+        sampling = request.sampling
+        plain = not (guide or sampling.penalized or sampling.logprobs is not None)
+        if self.config.speculation and plain:
+            seq.lookup = PromptLookup(self.config.speculation)
+        self.sequences[id] = self._waiting[id] = seq
+        if strikes or len(seq.tokens) > seq.prompt_len:
+            self._waiting.move_to_end(id, last=False)  # it has queued once already
+        return None
+
+    def abort(self, id: int) -> None:
+        if seq := self.sequences.get(id):
+            self._retire(seq)
+
+    def schedule(self) -> Step | None:
+        """The next step, or None if there is nothing to run before the next ``commit``."""
+        if self._flights and (self._lockstep or len(self._flights) > 1):
+            return None
+        self._lockstep = False
+        flight = _Flight(Step(self._steps, [], [], [], []))
+        step = flight.step
+        prefilling = self._schedule_decodes(flight)
+        self._schedule_prefills(flight, prefilling)
+        if not step.slots:
+            return None
+        step.released, self._released = self._released, []
+        self._steps += 1
+        self._flights.append(flight)
+        return step
+
+    def _schedule_decodes(self, flight: _Flight) -> list[Sequence]:
+        """One token for each request that has caught up. Returns those that have not."""
+        step, prefilling = flight.step, []
+        for seq in self._running:
+            position, known = seq.computed, len(seq.tokens)
+            if position < known - 1:
+                prefilling.append(seq)
+            elif position < seq.fence or self._pass_fence(seq, step):
+                flight.sequences.append(seq)
+                step.slots.append(seq.slot)
+                step.starts.append(position)
+                step.counts.append(1)
+                step.tokens.append(seq.tokens[position] if position < known else LAST_SAMPLED)
+                seq.computed = position + 1
+                if seq.guide or seq.lookup or seq.strikes:
+                    self._prepare_draw(seq, step)
+                    if seq.lookup and known > seq.prompt_len:
+                        self._add_drafts(seq, seq.lookup, step)
+        self._running = [seq for seq in self._running if seq.slot >= 0]
+        return prefilling
+
+    def _pass_fence(self, seq: Sequence, step: Step) -> bool:
+        """Make room for one more position, if need be at the cost of the youngest requests."""
+        if seq.slot < 0 or seq.computed >= seq.end:
+            return False
+        outgrew_rope = not seq.scaled_rope and seq.computed >= self.config.unscaled_window
+        if self._flights and (outgrew_rope or not self.pool.available):
+            # Preempt only between steps: a result may free blocks, and none is then left stale.
+            self._lockstep = True
+            return False
+        if outgrew_rope:
+            self._requeue(seq)
+            return False
+        while not self.pool.available:
+            victim = next(other for other in reversed(self._running) if other.slot >= 0)
+            self._requeue(victim)
+            self.counters.preemptions += 1
+            if victim is seq:
+                return False
+        self._grow(seq, step)
+        return True
+
+    def _grow(self, seq: Sequence, step: Step) -> None:
+        seq.blocks.append(self.pool.allocate())
+        step.new_blocks.append((seq.slot, seq.blocks[-1:]))
+        seq.fence = min(len(seq.blocks) * BLOCK_SIZE, self._horizon(seq))
+
+    def _horizon(self, seq: Sequence) -> int:
+        return seq.end if seq.scaled_rope else min(seq.end, self.config.unscaled_window)
+
+    def _prepare_draw(self, seq: Sequence, step: Step) -> None:
+        """For the step's last row, whose next step cannot be planned without this one's token."""
+        self._lockstep = True
+        if seq.guide and (mask := seq.guide.mask()) is not None:
+            step.masks[len(step.slots) - 1] = mask
+
+    def _add_drafts(self, seq: Sequence, lookup: PromptLookup, step: Step) -> None:
+        """Guess ahead, but never at the cost of another request's token or blocks."""
+        row = len(step.slots) - 1
+        spare = self.token_budget - len(step.tokens) - (len(self._running) - row - 1)
+        room = (len(seq.blocks) + self.pool.available) * BLOCK_SIZE
+        limit = min(spare, min(self._horizon(seq), room) - seq.computed)
+        if limit > 0 and (drafts := lookup.propose(seq.tokens, limit)):
+            step.drafts[row] = len(drafts)
+            step.counts[row] += len(drafts)
+            step.tokens += drafts
+            seq.computed += len(drafts)
+            while seq.computed > seq.fence:
+                self._grow(seq, step)
+
+    def _schedule_prefills(self, flight: _Flight, prefilling: list[Sequence]) -> None:
+        """Spend the rest of the budget, first come first served.
+
+        A prompt longer than the whole budget leaves up to half to the short ones behind it.
+        """
+        step, queue = flight.step, deque(prefilling)
+        long: Sequence | None = None
+        held = 0
+        while (spare := self.token_budget - len(step.tokens) - held) > 0:
+            seq = queue.popleft() if queue else self._admit(step, short_only=long is not None)
+            if seq is None:
+                break
+            if len(seq.tokens) - seq.computed <= self.token_budget:
+                self._add_chunk(flight, seq, spare)
+            elif long is None:
+                long, held = seq, (spare + 1) // 2
+        if long:
+            self._add_chunk(flight, long, self.token_budget - len(step.tokens))
+
+    def _add_chunk(self, flight: _Flight, seq: Sequence, most: int) -> None:
+        step, row = flight.step, len(flight.sequences)
+        start = seq.computed
+        end = seq.computed = min(start + most, len(seq.tokens))
+        flight.sequences.append(seq)
+        step.slots.append(seq.slot)
+        step.starts.append(start)
+        step.counts.append(end - start)
+        step.tokens += seq.tokens[start:end]
+        if seq.scoring and (targets := seq.tokens[start + 1 : end + 1]):
+            step.targets[row] = targets
+        if end < len(seq.tokens):
+            step.unsampled.append(row)
+        elif seq.guide or seq.lookup or seq.strikes:
+            self._prepare_draw(seq, step)
+
+    def _admit(self, step: Step, short_only: bool) -> Sequence | None:
+        """Start the first waiting request, with blocks for all the tokens that it has.
+
+        Taking them all at once is what keeps long prompts from preempting each other for ever.
+        """
+        if not self._waiting or not self._free_slots or len(self._running) >= self.token_budget:
+            return None
+        seq = next(iter(self._waiting.values()))
+        if self._running and max(seq.strikes, self._running[0].strikes) >= STRIKES_TO_ISOLATE:
+            return None
+        if self._refused == (seq.id, self.pool.releases):
+            return None
+        if short_only and len(seq.tokens) > self.token_budget:
+            return None
+        seq.use_rope(scaled=len(seq.tokens) > self.config.unscaled_window)
+        keys = seq.reusable_keys() if self.config.prefix_caching else ()
+        claimed = self.pool.claim(keys, -(-len(seq.tokens) // BLOCK_SIZE))
+        if claimed is None:
+            self._refused = (seq.id, self.pool.releases)
+            return None
+        del self._waiting[seq.id]
+        self._running.append(seq)
+        seq.slot = self._free_slots.pop()
+        seq.blocks, seq.offered = claimed
+        seq.computed = seq.offered * BLOCK_SIZE
+        seq.fence = min(len(seq.blocks) * BLOCK_SIZE, self._horizon(seq))
+        seq.scores = []
+        if len(seq.tokens) == seq.prompt_len:
+            seq.cached_tokens = seq.computed
+        step.admissions.append(seq.admission())
+        step.new_blocks.append((seq.slot, list(seq.blocks)))
+        return seq
+
+    def commit(self, result: StepResult) -> list[Output]:
+        """Accept the result of the oldest step in flight."""
+        flight = self._flights.popleft()
+        step, outputs = flight.step, list[Output]()
+        assert step.id == result.id
+        for row in result.non_finite:
+            if not (seq := flight.sequences[row]).done:
+                self.pool.uncache(seq.blocks)
+                self._retire(seq)
+                self.counters.non_finite_requests += 1
+                outputs.append((seq.id, Failure("non_finite", NON_FINITE)))
+        # Rows that need more than "append a token" are few; finding them first keeps the loop lean.
+        special = {*step.unsampled, *step.drafts, *step.targets, *result.logprobs}
+        ends = map(add, step.starts, step.counts)
+        plain = 0
+        rows = zip(flight.sequences, ends, result.tokens, strict=True)
+        for row, (seq, end, token) in enumerate(rows):
+            if seq.done:
+                continue
+            ordinary = seq.prompt_len < end < seq.max_len - 1 and token not in seq.stop_tokens
+            if ordinary and not (row in special or seq.guide or seq.strikes):
+                seq.tokens.append(token)
+                outputs.append((seq.id, Delta([token])))
+                plain += 1
+                if end >= (seq.offered + 1) * BLOCK_SIZE:
+                    self._offer(seq, end)
+            elif output := self._commit_row(seq, row, step, result):
+                outputs.append((seq.id, output))
+        self.counters.generation_tokens += plain
+        return outputs
+
+    def _commit_row(
+        self, seq: Sequence, row: int, step: Step, result: StepResult
+    ) -> Delta | Failure | None:
+        end = step.starts[row] + step.counts[row]
+        seq.scores += result.prompt_logprobs.get(row, ())
+        if row in step.unsampled:
+            self._offer(seq, end)
+            return None
+
+        drawn = [result.tokens[row]]
+        if seq.lookup and (proposed := step.drafts.get(row, 0)):
+            accepted = result.accepted.get(row, 0)
+            first = sum(step.counts[: row + 1]) - proposed
+            drawn[:0] = step.tokens[first : first + accepted]
+            end = seq.computed = end - proposed + accepted
+            seq.lookup.record(proposed, accepted)
+            self.counters.draft_tokens += proposed
+            self.counters.accepted_draft_tokens += accepted
+
+        delta = Delta([])
+        if len(seq.tokens) == seq.prompt_len:
+            delta.cached_tokens = seq.cached_tokens
+            delta.prompt_logprobs = seq.scores if seq.scoring else None
+            self.counters.prompt_tokens += seq.prompt_len
+            self.counters.prefix_cache_queries += seq.prompt_len * self.config.prefix_caching
+            self.counters.prefix_cache_hits += seq.cached_tokens or 0
+        delta.finish_reason = self._append(seq, drawn, delta.tokens)
+        if row in result.logprobs:
+            delta.logprobs = [result.logprobs[row]][: len(delta.tokens)]
+        self.counters.generation_tokens += len(delta.tokens)
+        self._offer(seq, min(end, len(seq.tokens)))
+
+        if seq.guide and seq.guide.error:
+            self._retire(seq)
+            return Failure("generation", f"Structured output failed: {seq.guide.error}")
+        if delta.finish_reason:
+            self._retire(seq)
+        elif seq.strikes and len(seq.tokens) >= seq.clear_at:
+            isolated, seq.strikes = seq.strikes >= STRIKES_TO_ISOLATE, 0
+            if isolated:  # make way for the next suspect
+                self._running.remove(seq)
+                self._requeue(seq)
+                self._suspects_first()
+        return delta
+
+    def _append(self, seq: Sequence, drawn: list[int], kept: list[int]) -> FinishReason | None:
+        for token in drawn[: seq.max_len - len(seq.tokens)]:
+            seq.tokens.append(token)
+            kept.append(token)
+            if token in seq.stop_tokens or (seq.guide and seq.guide.advance(token)):
+                return "stop"
+        return "length" if len(seq.tokens) >= seq.max_len else None
+
+    def _offer(self, seq: Sequence, end: int) -> None:
+        full = end // BLOCK_SIZE
+        if self.config.prefix_caching:
+            for index in range(seq.offered, full):
+                self.pool.cache(seq.blocks[index], seq.key(index))
+        seq.offered = full
+
+    def blame(self) -> list[Sequence]:
+        """Give a strike to each request in the step that failed, and return those requests."""
+        struck = (
+            [seq for seq in self._flights[0].sequences if not seq.done] if self._flights else []
+        )
+        for seq in struck:
+            seq.strikes += 1
+            seq.clear_at = len(seq.tokens) + TOKENS_TO_CLEAR
+        return struck
+
+    def restart(self, config: SchedulerConfig | None = None) -> list[Output]:
+        """Forget all that the workers held. Returns the requests that cannot go on."""
+        for seq in reversed(self._running):
+            self._requeue(seq)
+        self._running = []
+        self.config = config or self.config
+        self._forget_workers()
+        failed = list[Output]()
+        for seq in list(self._waiting.values()):
+            seq.max_len = min(seq.max_len, self.config.max_len)
+            if failure := self._misfit(seq):
+                self._retire(seq)
+                failed.append((seq.id, failure))
+        self._suspects_first()
+        return failed
+
+    def _misfit(self, seq: Sequence) -> Failure | None:
+        needed = len(seq.tokens) + (seq.request.max_tokens > 0)
+        if needed <= self.config.max_len:
+            return None
+        return Failure(
+            "generation",
+            f"This request needs {needed} tokens of context, "
+            f"and the replica now has room for {self.config.max_len}.",
+        )
+
+    def _suspects_first(self) -> None:
+        for seq in reversed(list(self._waiting.values())):
+            if seq.strikes >= STRIKES_TO_ISOLATE:
+                self._waiting.move_to_end(seq.id, last=False)
+
+    def _vacate(self, seq: Sequence) -> None:
+        # Steps run in order, so a step in flight is done with these before their next user starts.
+        self.pool.release(seq.blocks)
+        self._free_slots.append(seq.slot)
+        self._released.append(seq.slot)
+        seq.slot, seq.blocks, seq.fence = -1, [], 0
+        seq.computed = len(seq.tokens)  # so that a pass over the running ones now skips it
+
+    def _requeue(self, seq: Sequence) -> None:
+        self._vacate(seq)
+        self._waiting[seq.id] = seq
+        self._waiting.move_to_end(seq.id, last=False)
+
+    def _retire(self, seq: Sequence) -> None:
+        seq.done = True
+        del self.sequences[seq.id]
+        if self._waiting.pop(seq.id, None) is None:
+            self._running.remove(seq)
+            self._vacate(seq)
+
+    def load(self) -> Load:
+        return Load(
+            running=len(self._running),
+            waiting=len(self._waiting),
+            kv_blocks=self.pool.capacity,
+            kv_blocks_used=self.pool.capacity - self.pool.available,
+            token_budget=self.token_budget,
+            prefills=[
+                Stage("prefill", seq.offered * BLOCK_SIZE, len(seq.tokens))
+                for seq in self._running
+                if len(seq.tokens) - seq.offered * BLOCK_SIZE > self.token_budget + BLOCK_SIZE
+            ],
+        )

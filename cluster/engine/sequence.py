@@ -1,0 +1,97 @@
+"""One request inside a scheduler."""
+
+from collections.abc import Iterable, Iterator
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+from shardwell.cluster.engine.blocks import block_key
+from shardwell.cluster.engine.lookup import PromptLookup
+from shardwell.cluster.protocol import Request
+from shardwell.kernels.shapes import BLOCK_SIZE
+from shardwell.workers.protocol import Admission, Logprobs
+
+
+class Failure(Struct, array_like=True):
+    """Ends one request with an error."""
+
+    kind: Literal["non_finite", "generation"]
+    message: str
+
+
+class Guide(Protocol):
+    """The state of a request's grammar."""
+
+    @property
+    def error(self) -> str | None:
+        """Why it cannot go on, if it cannot."""
+
+    def mask(self) -> bytes | None:
+        """The tokens that may come next, or None for all."""
+
+    def advance(self, token: int) -> bool:
+        """Take a token. True if nothing may follow it, not even a stop token."""
+
+
+class Sequence:
+    """``tokens`` is the only lasting state. All from ``slot`` on is lost at each preemption."""
+
+    def __init__(self, id: int, request: Request, output: Iterable[int], max_len: int) -> None:
+        self.id = id
+        self.request = request
+        self.tokens = [*request.prompt, *output]
+        self.prompt_len = len(request.prompt)
+        self.max_len = min(self.prompt_len + request.max_tokens, max_len)
+        self.stop_tokens = frozenset(request.sampling.stop_token_ids)
+        self.guide: Guide | None = None
+        self.lookup: PromptLookup | None = None
+        self.done = False
+        self.cached_tokens: int | None = None
+        self.strikes = 0  # faults in its steps since it last got clearly further
+        self.clear_at = 0  # the position that it must reach to be rid of them
+
+        self.slot = -1
+        self.computed = 0  # positions in the cache, counting those of steps in flight
+        self.fence = 0  # it can decode up to this position with no decision to make
+        self.blocks: list[int] = []
+        self.offered = 0  # leading blocks that the prefix cache has been offered
+        self.scaled_rope = True
+        self.scores: list[Logprobs] = []
+        self._keys: list[bytes] = []
+
+    @property
+    def end(self) -> int:
+        """The positions that it may ever run: a last token is sampled but not fed back."""
+        return max(self.max_len - 1, self.prompt_len)
+
+    @property
+    def scoring(self) -> bool:
+        """Whether its prompt's logprobs are still owed, which no cached block can give."""
+        wanted = self.request.sampling.prompt_logprobs is not None
+        return wanted and len(self.tokens) == self.prompt_len
+
+    def use_rope(self, scaled: bool) -> None:
+        if scaled != self.scaled_rope:
+            self.scaled_rope = scaled
+            self._keys = []
+
+    def key(self, index: int) -> bytes:
+        """The cache key of a full block. It covers all that shapes K and V."""
+        while len(self._keys) <= index:
+            start = len(self._keys) * BLOCK_SIZE
+            root = f"{self.request.adapter}/{self.scaled_rope}".encode()
+            parent = self._keys[-1] if self._keys else root
+            self._keys.append(block_key(parent, self.tokens[start : start + BLOCK_SIZE]))
+        return self._keys[index]
+
+    def reusable_keys(self) -> Iterator[bytes]:
+        """Stops short of the last token, which must run for there to be logits."""
+        count = 0 if self.scoring else (len(self.tokens) - 1) // BLOCK_SIZE
+        return map(self.key, range(count))
+
+    def admission(self) -> Admission:
+        sampling = self.request.sampling
+        history = list(self.tokens) if sampling.penalized else []
+        return Admission(
+            self.slot, sampling, self.prompt_len, history, self.request.adapter, self.scaled_rope
+        )

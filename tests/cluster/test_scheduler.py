@@ -1,0 +1,201 @@
+from collections import defaultdict, deque
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shardwell.cluster.engine.lookup import PromptLookup, Speculation
+from shardwell.cluster.engine.scheduler import STRIKES_TO_ISOLATE, Scheduler, SchedulerConfig
+from shardwell.cluster.engine.sequence import Failure
+from shardwell.cluster.protocol import Request
+from shardwell.workers.protocol import Sampling
+from tests.support.toy_runner import NAN_TOKEN, ToyRunner, expected_output
+
+VOCAB = 3  # so small that prefixes are shared and guesses come true
+
+
+class Rig:
+    def __init__(self, **config):
+        self.scheduler = Scheduler(SchedulerConfig(**{"max_model_len": 4096} | config))
+        self.runner, self.results, self.steps = ToyRunner(VOCAB), deque(), []
+        self.tokens, self.ends, self.firsts = defaultdict(list), {}, {}
+
+    def launch(self):
+        if step := self.scheduler.schedule():
+            assert len(step.tokens) <= self.scheduler.token_budget
+            self.steps.append(step)
+            self.results.append(self.runner.run(step))
+
+    def commit(self):
+        for id, output in self.scheduler.commit(self.results.popleft()) if self.results else ():
+            assert id not in self.ends
+            if isinstance(output, Failure):
+                self.ends[id] = output.kind
+                continue
+            self.firsts.setdefault(id, output)
+            self.tokens[id] += output.tokens
+            if output.finish_reason:
+                self.ends[id] = output.finish_reason
+
+    def crash(self):
+        self.runner = ToyRunner(VOCAB)
+        self.results.clear()
+        assert self.scheduler.restart() == []
+
+    def finish(self, most=5000):
+        for _ in range(most):
+            if not self.scheduler.sequences and not self.results:
+                assert self.scheduler.pool.available == self.scheduler.pool.capacity
+                return
+            self.launch()
+            self.launch()
+            self.commit()
+        raise AssertionError("some request never ended")
+
+
+def request(prompt, max_tokens=8, adapter=None, **sampling):
+    return Request(list(prompt), Sampling(**sampling), max_tokens, adapter)
+
+
+requests = st.builds(
+    lambda shared, own, max_tokens, adapter, seed, stops, scored: request(
+        [0] * shared + own,
+        max_tokens,
+        adapter,
+        seed=seed,
+        stop_token_ids=stops,
+        prompt_logprobs=scored,
+    ),
+    st.sampled_from([0, 15, 16, 33]),
+    st.lists(st.integers(0, VOCAB - 1), min_size=1, max_size=20),
+    st.sampled_from([0, 1, 2, 17, 40, 100]),
+    st.sampled_from([None, None, "a"]),
+    st.integers(0, 1),
+    st.sampled_from([(), (), (), (2,)]),
+    st.sampled_from([None, None, 0]),
+)
+configs = st.fixed_dictionaries(
+    {
+        "num_blocks": st.sampled_from([5, 6, 9, 40]),
+        "max_num_seqs": st.sampled_from([1, 3, 8]),
+        "max_num_batched_tokens": st.sampled_from([1, 5, 16, 200]),
+        "prefix_caching": st.booleans(),
+        "unscaled_window": st.sampled_from([0, 0, 32, 41]),
+        "speculation": st.sampled_from([None, Speculation(20, 1, 3)]),
+    }
+)
+events = st.sampled_from(["launch", "commit"] * 6 + ["add"] * 4 + ["abort", "crash", "fault"])
+
+
+@settings(max_examples=250)
+@given(configs, st.lists(requests, min_size=1, max_size=7), st.lists(events, max_size=90))
+def test_every_request_ends_with_its_own_tokens_and_no_block_leaks(config, todo, history):
+    rig, added, aborted = Rig(**config), 0, set()
+    for event in history + ["add"] * len(todo):
+        if event == "add" and added < len(todo):
+            assert rig.scheduler.add(added, todo[added]) is None
+            added += 1
+        elif event == "abort" and rig.scheduler.sequences:
+            aborted.add(victim := min(rig.scheduler.sequences))
+            rig.scheduler.abort(victim)
+        elif event == "fault":
+            rig.scheduler.blame()
+            rig.crash()
+        elif event in ("launch", "commit", "crash"):
+            getattr(rig, event)()
+    rig.finish()
+    for id, asked in enumerate(todo):
+        limits = rig.scheduler.config
+        expected = expected_output(asked, VOCAB, limits.max_len, limits.unscaled_window)
+        if id in aborted:
+            assert rig.tokens[id] == expected[: len(rig.tokens[id])]
+            continue
+        assert rig.tokens[id] == expected
+        assert rig.ends[id] in ("stop", "length")
+        if asked.sampling.prompt_logprobs is not None:
+            assert [-p.logprob for p in rig.firsts[id].prompt_logprobs] == asked.prompt[1:]
+
+
+def test_each_token_is_sent_once():
+    rig = Rig(num_blocks=99, max_num_batched_tokens=32)
+    rig.scheduler.add(0, request([1] * 100, 20))
+    rig.finish()
+    assert sum(len(step.tokens) for step in rig.steps) == 119
+    assert sum(len(blocks) for step in rig.steps for _, blocks in step.new_blocks) == 8
+
+
+def test_prefix_is_reused_but_not_across_adapters():
+    rig = Rig(num_blocks=99)
+    for id, adapter in enumerate([None, None, "a", "a"]):
+        rig.scheduler.add(id, request([1] * 48, adapter=adapter))
+        rig.finish()
+    assert [rig.firsts[id].cached_tokens for id in range(4)] == [0, 32, 0, 32]
+
+
+def test_streams_and_short_prompts_go_on_beside_a_long_prefill():
+    rig = Rig(num_blocks=400, max_num_batched_tokens=32)
+    rig.scheduler.add(0, request([1], 20))
+    rig.scheduler.add(1, request([2] * 2000))
+    rig.scheduler.add(2, request([0] * 10, 5))
+    for _ in range(20):
+        rig.launch()
+        rig.commit()
+    assert set(rig.ends) == {0, 2}
+    (prefill,) = rig.scheduler.load().prefills
+    assert 500 < prefill.done < prefill.total == 2000
+
+
+def test_long_prompts_in_a_small_cache_do_not_preempt_each_other_for_ever():
+    rig = Rig(num_blocks=21, max_num_batched_tokens=64, prefix_caching=False)
+    for id in range(10):
+        rig.scheduler.add(id, request([id % 3] * 158, 30))
+    rig.finish()
+    assert len(rig.ends) == 10
+    assert sum(len(step.tokens) for step in rig.steps) < 2 * 10 * 188
+
+
+def test_blocks_of_a_non_finite_request_are_not_cached():
+    rig = Rig(num_blocks=99, max_num_batched_tokens=16)
+    rig.scheduler.add(0, request([1] * 40 + [NAN_TOKEN] + [1] * 40))
+    rig.scheduler.add(1, neighbour := request([2] * 5))
+    rig.finish()
+    rig.scheduler.add(2, request([1] * 40))
+    rig.finish()
+    assert rig.ends[0] == "non_finite" and rig.tokens[0] == []
+    assert rig.tokens[1] == expected_output(neighbour, VOCAB, 99)
+    assert rig.firsts[2].cached_tokens == 0
+
+
+def test_suspects_run_alone_until_they_are_cleared():
+    rig = Rig(num_blocks=99)
+    for id in range(3):
+        rig.scheduler.add(id, request([id], 30))
+    for _ in range(STRIKES_TO_ISOLATE):
+        rig.launch()
+        assert len(rig.scheduler.blame()) == 3
+        rig.crash()
+    rig.steps.clear()
+    rig.finish()
+    assert [len(step.slots) for step in rig.steps[:13]] == [1] * 12 + [3]
+
+
+def test_a_request_that_no_longer_fits_after_a_shrink_fails_alone():
+    rig = Rig(num_blocks=99)
+    rig.scheduler.add(0, request([1] * 100))
+    rig.scheduler.add(1, request([1] * 10))
+    ((id, failure),) = rig.scheduler.restart(SchedulerConfig(num_blocks=5, max_model_len=4096))
+    assert id == 0 and "101" in failure.message and "64" in failure.message
+    rig.finish()
+    assert rig.ends == {1: "length"}
+
+
+def test_lookup_continues_the_latest_match_and_rests_after_a_miss():
+    lookup = PromptLookup(Speculation(4, 2, 3))
+    tokens = [1, 2, 3, 4, 5, 1, 2, 6, 7, 8, 9, 1, 2]
+    assert lookup.propose(tokens, 9) == [6, 7, 8]
+    lookup.record(3, 0)
+    assert lookup.propose(tokens, 9) == []
+    assert lookup.propose(tokens, 9) == [6]
+
+
+def test_lookup_ignores_matches_that_straddle_tokens():
+    assert PromptLookup(Speculation(4, 1, 1)).propose([256, 0, 7, 1], 4) == []
