@@ -40,6 +40,13 @@ class Group(ABC):
     def close(self) -> None:
         """Free what the group holds, without waiting for any peer."""
 
+    def check(self, error: Exception | None = None) -> None:  # noqa: B027
+        """Raise ``GroupError`` if the group was aborted, or is the cause of ``error``.
+
+        Captured and asynchronous collectives cannot raise for themselves: an aborted one on a GPU
+        just ends early, leaving garbage. Call this before trusting what they produced.
+        """
+
 
 class SoloGroup(Group):
     """A rank with no peers."""

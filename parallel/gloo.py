@@ -1,0 +1,59 @@
+"""A group over gloo: for CPU ranks on several hosts, and for ranks that share one GPU."""
+
+import contextlib
+import os
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardwell.parallel.backend_group import BackendGroup
+from shardwell.parallel.meeting import Meeting
+
+
+class GlooGroup(BackendGroup):
+    capturable = False
+
+    def __init__(self, meeting: Meeting, address: str) -> None:
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        if interfaces := os.environ.get("GLOO_SOCKET_IFNAME"):
+            options._devices = [gloo.create_device(interface=interfaces.split(",")[0])]
+        else:
+            options._devices = [gloo.create_device(hostname=address)]
+        options._threads = 1
+        options._timeout = timedelta(seconds=meeting.seconds_left)
+        backend = gloo(meeting.store, meeting.rank, meeting.size, options)
+        super().__init__(backend, meeting.rank, meeting.size)
+
+    # For a tensor that is already on the host, ``cpu`` and ``copy_`` do nothing.
+    def all_reduce(self, x: Tensor) -> None:
+        super().all_reduce(staged := x.cpu())
+        x.copy_(staged)
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        return super().all_gather(x.cpu()).to(x.device)
+
+    def broadcast(self, x: Tensor) -> None:
+        super().broadcast(staged := x.cpu())
+        x.copy_(staged)
+
+    def abort(self) -> None:
+        self._aborted = True
+        if (backend := self._backend) is None:
+            return
+        # Gloo's own abort does nothing. But when any receive times out, it closes all of its
+        # connections and fails every wait. One from a dead peer fails too early, so ask them all.
+        for peer in range(self.size):
+            if peer != self.rank:
+                with contextlib.suppress(RuntimeError):
+                    backend.recv([torch.empty(1)], peer, 0).wait(timedelta(milliseconds=1))
+
+    def close(self) -> None:
+        self.abort()
+        self._backend = None
+
+    def _blames_peer(self, error: RuntimeError) -> bool:
+        return True

@@ -1,0 +1,92 @@
+"""A group over NCCL that can be aborted without taking its process down.
+
+Teardown has a fixed order. ``abort`` raises the flag that ends NCCL's kernels, but then blocks
+until every CUDA graph that captured the communicator is gone, so it works on a thread of its own.
+The owner waits for the device, drops its graphs, and only then calls ``close``.
+"""
+
+import os
+import socket
+import threading
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from shardwell.parallel.backend_group import COLLECTIVE_TIMEOUT, BackendGroup
+from shardwell.parallel.meeting import Meeting
+
+# Each of these would otherwise let one of torch's threads end the process, make a collective block
+# the host, or poll a store that has gone. Recovery depends on them, so they are not defaults.
+_TORCH_SETTINGS = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_PROPAGATE_ERROR": "0",
+    "TORCH_NCCL_BLOCKING_WAIT": "0",
+}
+_CLOSE_S = 5.0
+
+
+def interface_of(address: str) -> str | None:
+    """The name of the network interface that has ``address``."""
+    for name, entries in psutil.net_if_addrs().items():
+        for entry in entries:
+            if entry.family in (socket.AF_INET, socket.AF_INET6) and entry.address == address:
+                return name
+    return None
+
+
+def configure(address: str) -> None:
+    os.environ.update(_TORCH_SETTINGS)
+    # Connect now, where a lost peer can be left behind, and not in the middle of a step.
+    os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
+    # NCCL's diagnostics service has threads and a port that outlive a generation.
+    os.environ.setdefault("NCCL_RAS_ENABLE", "0")
+    if name := interface_of(address):
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")  # "=" asks for an exact match
+
+
+class NcclGroup(BackendGroup):
+    capturable = True
+
+    def __init__(self, meeting: Meeting, address: str, device: str) -> None:
+        configure(address)
+        gpu = torch.device("cuda", torch.device(device).index or 0)
+        torch.cuda.set_device(gpu)  # for this thread
+        nccl: Any = dist.ProcessGroupNCCL
+        options = nccl.Options()
+        options._timeout = COLLECTIVE_TIMEOUT
+        backend = nccl(meeting.store, meeting.rank, meeting.size, options)
+        super().__init__(backend, meeting.rank, meeting.size)
+        self._lock = threading.Lock()
+        self._aborting: threading.Thread | None = None
+        try:
+            # This launches no kernel, so a thread that is left behind here blocks no stream.
+            backend.eager_connect_single_device(gpu)
+            meeting.share("connected")
+        except Exception:
+            self.close()
+            raise
+
+    def abort(self) -> None:
+        with self._lock:
+            if self._aborting is None:
+                self._aborted = True
+                self._aborting = threading.Thread(
+                    target=self._backend.abort, name="shardwell-nccl-abort", daemon=True
+                )
+                self._aborting.start()
+
+    def close(self) -> None:
+        # Never a graceful shutdown, which is a collective and hangs if a peer is dead.
+        self.abort()
+        assert self._aborting is not None
+        self._aborting.join(_CLOSE_S)
+        # If the thread is still stuck it holds the last reference, so nothing blocks here.
+        self._backend = None
+
+    def _blames_peer(self, error: RuntimeError) -> bool:
+        return isinstance(error, dist.DistError) and "unhandled cuda" not in str(error).lower()

@@ -1,0 +1,99 @@
+"""A group of CPU ranks on one host, over memory that has no name and so cannot leak.
+
+Rank 0 makes an anonymous file and the others open it through ``/proc``. The kernel frees it with
+the last process that maps it, however that process ends.
+"""
+
+import contextlib
+import mmap
+import os
+import secrets
+from collections.abc import Callable
+from typing import Self, TypeVar
+
+from torch import Tensor
+
+from shardwell.kernels.cpu.exchange import Exchange, ExchangeAborted
+from shardwell.parallel.group import Group, GroupError
+from shardwell.parallel.meeting import Meeting
+
+T = TypeVar("T")
+
+
+def _offer(nbytes: int, cleanup: contextlib.ExitStack) -> str:
+    """A new file's path and its unguessable name; empty where the system has no such files."""
+    name = f"shardwell-{secrets.token_hex(16)}"
+    try:
+        descriptor = os.memfd_create(name)
+        cleanup.callback(os.close, descriptor)
+        os.ftruncate(descriptor, nbytes)
+        # Not getpid(): /proc may have been mounted for another PID namespace.
+        return f"/proc/{os.readlink('/proc/self')}/fd/{descriptor} {name}"
+    except (AttributeError, OSError):
+        return ""
+
+
+def _attach(offer: str, nbytes: int) -> mmap.mmap | None:
+    """Map what was offered. On another host the path is missing, or is a stranger's file."""
+    path, _, name = offer.partition(" ")
+    try:
+        if not os.readlink(path).startswith(f"/memfd:{name}"):
+            return None
+        with open(path, "r+b") as file:
+            return mmap.mmap(file.fileno(), nbytes)
+    except OSError:
+        return None
+
+
+class SharedMemoryGroup(Group):
+    capturable = True
+
+    @classmethod
+    def form(cls, meeting: Meeting) -> Self | None:
+        """The group, or None on every rank if any of them cannot reach the memory."""
+        nbytes = Exchange.nbytes(meeting.size)
+        with contextlib.ExitStack() as cleanup:
+            offer = meeting.share("memory", _offer(nbytes, cleanup) if meeting.rank == 0 else "")[0]
+            memory = _attach(offer, nbytes)
+            attached = meeting.share("attached", "" if memory is None else "yes")
+        if memory is None or not all(attached):
+            return None
+        return cls(memory, meeting.rank, meeting.size)
+
+    def __init__(self, memory: mmap.mmap, rank: int, size: int) -> None:
+        self.rank = rank
+        self.size = size
+        self._exchange: Exchange | None = Exchange(memory, rank, size)
+        self._aborted = False
+
+    def all_reduce(self, x: Tensor) -> None:
+        self._run(Exchange.all_reduce, x)
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        return self._run(Exchange.all_gather, x)
+
+    def broadcast(self, x: Tensor) -> None:
+        self._run(Exchange.broadcast, x)
+
+    def abort(self) -> None:
+        self._aborted = True
+        if (exchange := self._exchange) is not None:
+            exchange.abort()
+
+    def close(self) -> None:
+        self.abort()
+        # Unmapped with its last reference, so never under a kernel that is still running.
+        self._exchange = None
+
+    def check(self, error: Exception | None = None) -> None:
+        if isinstance(error, ExchangeAborted) or (self._aborted and error is None):
+            raise GroupError("The group was aborted.") from error
+
+    def _run(self, collective: Callable[[Exchange, Tensor], T], x: Tensor) -> T:
+        exchange = self._exchange
+        if exchange is None or self._aborted:
+            raise GroupError("The group was aborted.")
+        try:
+            return collective(exchange, x)
+        except ExchangeAborted as error:
+            raise GroupError("The group was aborted.") from error

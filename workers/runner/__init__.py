@@ -1,0 +1,8 @@
+"""Runs the steps of ``workers.protocol`` on one rank. The same code serves CPUs and GPUs."""
+
+from shardwell.workers.runner.backends import is_out_of_memory, preload
+from shardwell.workers.runner.pending import PendingStep
+from shardwell.workers.runner.rows import StepError
+from shardwell.workers.runner.runner import Runner
+
+__all__ = ["PendingStep", "Runner", "StepError", "is_out_of_memory", "preload"]

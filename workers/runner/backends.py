@@ -1,0 +1,50 @@
+"""Choosing a set of kernels. Each is imported only when chosen, as Numba and Triton are slow to."""
+
+import importlib
+from typing import Any
+
+import torch
+
+from shardwell.kernels.interface import Kernels
+from shardwell.kernels.reference import ReferenceKernels
+from shardwell.workers.config import RunnerConfig
+
+AnyKernels = Kernels[Any, Any, Any]
+
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cublas_status_alloc_failed")
+
+
+def choose_kernels(config: RunnerConfig, threads: int) -> AnyKernels:
+    dtype: torch.dtype = getattr(torch, config.dtype)
+    if config.reference_kernels:
+        return ReferenceKernels(dtype, config.device)
+    if config.device == "cuda":
+        from shardwell.kernels.gpu import GpuKernels
+
+        return GpuKernels(dtype)
+    from shardwell.kernels.cpu import CpuKernels
+
+    return CpuKernels(dtype, threads)
+
+
+def preload(config: RunnerConfig) -> None:
+    """Do the part of a runner's start that needs neither a device nor the weights."""
+    importlib.import_module("shardwell.parallel.rendezvous")
+    if config.device == "cpu":
+        importlib.import_module("shardwell.parallel.shared_memory")
+    if config.reference_kernels:
+        return
+    if config.device == "cuda":
+        importlib.import_module("shardwell.kernels.gpu")
+    else:
+        from shardwell.kernels import cpu
+
+        cpu.preload(getattr(torch, config.dtype))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an allocation failed, on the host or on the device."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    text = str(error).lower()
+    return isinstance(error, RuntimeError) and any(phrase in text for phrase in _OUT_OF_MEMORY)

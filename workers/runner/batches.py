@@ -1,0 +1,128 @@
+"""Turns rows into the ``Batch`` that kernels read, in a buffer that never moves."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from shardwell.kernels.interface import Batch
+from shardwell.kernels.shapes import BLOCK_SIZE
+from shardwell.workers.protocol import LAST_SAMPLED
+from shardwell.workers.runner.rows import Rows
+from shardwell.workers.runner.slots import Slots
+from shardwell.workers.runner.transfer import Ints
+
+# Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes.
+_ALIGNMENT = 4
+
+
+def _spans(tokens: int, sequences: int) -> list[slice]:
+    """Where the token codes and then ``Batch``'s fields lie. One copy uploads them all."""
+    sizes = [tokens, tokens, tokens, tokens, sequences + 1, sequences, sequences]
+    starts = accumulate((-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0)
+    return [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
+
+
+@dataclass(frozen=True)
+class _Views:
+    """The buffer as a batch of one shape sees it."""
+
+    host: list[NDArray[np.int32]]
+    length: int
+    codes: Tensor
+    batch: Batch
+
+
+class BatchBuilder:
+    """Also holds each slot's last sampled token, so that the host need not wait to learn it."""
+
+    def __init__(self, slots: Slots, max_tokens: int, vocab_size: int) -> None:
+        self._slots = slots
+        self._vocab_size = vocab_size
+        device = slots.device_tables.device
+        length = _spans(max_tokens, max_tokens)[-1].stop
+        self._buffer = torch.zeros(length, dtype=torch.int32, device=device)
+        # A CPU has finished a step before the next is built, so it needs no second copy.
+        self._host = np.zeros(length, np.int32) if self._buffer.is_cuda else self._buffer.numpy()
+        self._token_ids = torch.zeros(max_tokens, dtype=torch.int32, device=device)
+        # A token's code is its id, or the vocabulary size plus a slot for that slot's last token.
+        self._meanings = torch.arange(
+            vocab_size + slots.padding + 1, dtype=torch.int32, device=device
+        )
+        self.last_sampled = self._meanings[vocab_size:].zero_()
+        self._decode_views: dict[int, _Views] = {}
+
+    def decodes(self, rows: Rows, size: int) -> Batch:
+        """A batch of one-token rows, padded to ``size``. Each size always gets the same tensors."""
+        if size not in self._decode_views:
+            self._decode_views[size] = self._views(size, size, ())
+        slots, positions, tokens = rows.slots, rows.starts, rows.tokens
+        if size > rows.count:
+            padded = np.zeros((3, size), np.int64)
+            padded[0] = self._slots.padding
+            padded[:, : rows.count] = slots, positions, tokens
+            slots, positions, tokens = padded
+        views = self._decode_views[size]
+        self._write_sequences(views, np.arange(1, size + 1), positions + 1, slots)
+        return self._write_tokens(views, slots, positions, tokens)
+
+    def mixed(self, rows: Rows) -> tuple[Batch, Ints]:
+        """A batch of any rows, and where in it each row's tokens stop."""
+        order = np.argsort(rows.counts > 1, kind="stable")
+        counts, ends, slots = rows.counts[order], rows.ends[order], rows.slots[order]
+        stops = counts.cumsum()
+        num_decodes = int((counts == 1).sum())
+        chunks = zip(counts[num_decodes:].tolist(), ends[num_decodes:].tolist(), strict=True)
+        views = self._views(len(rows.tokens), rows.count, tuple(chunks))
+        self._write_sequences(views, stops, ends, slots)
+
+        from_stop = np.arange(len(rows.tokens)) - stops.repeat(counts)
+        tokens = rows.tokens[rows.stops[order].repeat(counts) + from_stop]
+        positions = ends.repeat(counts) + from_stop
+        batch = self._write_tokens(views, slots.repeat(counts), positions, tokens)
+        return batch, stops[order.argsort()]
+
+    def _views(self, tokens: int, sequences: int, chunks: tuple[tuple[int, int], ...]) -> _Views:
+        spans = _spans(tokens, sequences)
+        codes, rope_rows, cache_slots, adapter_ids, query_starts, seq_lens, table_rows = (
+            self._buffer[span] for span in spans
+        )
+        batch = Batch(
+            token_ids=self._token_ids[:tokens],
+            rope_rows=rope_rows,
+            cache_slots=cache_slots,
+            adapter_ids=adapter_ids,
+            query_starts=query_starts,
+            seq_lens=seq_lens,
+            table_rows=table_rows,
+            block_tables=self._slots.device_tables,
+            num_decodes=sequences - len(chunks),
+            chunks=chunks,
+        )
+        return _Views([self._host[span] for span in spans], spans[-1].stop, codes, batch)
+
+    @staticmethod
+    def _write_sequences(views: _Views, stops: Ints, lengths: Ints, slots: Ints) -> None:
+        query_starts, seq_lens, table_rows = views.host[4:]
+        query_starts[0] = 0
+        query_starts[1:] = stops
+        seq_lens[:] = lengths
+        table_rows[:] = slots
+
+    def _write_tokens(self, views: _Views, slots: Ints, positions: Ints, tokens: Ints) -> Batch:
+        """Fill in what each token needs, and send the finished batch to the device."""
+        state = self._slots
+        codes, rope_rows, cache_slots, adapter_ids = views.host[:4]
+        codes[:] = np.where(tokens == LAST_SAMPLED, slots + self._vocab_size, tokens)
+        rope_rows[:] = positions + state.rope_offsets[slots]
+        columns, offsets = np.divmod(positions, BLOCK_SIZE)
+        cache_slots[:] = state.tables[slots, columns] * BLOCK_SIZE + offsets
+        adapter_ids[:] = state.adapter_ids[slots]
+        if self._buffer.is_cuda:
+            staged = torch.from_numpy(self._host[: views.length]).pin_memory()
+            self._buffer[: views.length].copy_(staged, non_blocking=True)
+        torch.index_select(self._meanings, 0, views.codes, out=views.batch.token_ids)
+        return views.batch

@@ -1,0 +1,68 @@
+"""Forward passes: replayed from a capture where they can be, else run as they are."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from shardwell.parallel.group import Link
+from shardwell.workers.config import RunnerConfig
+from shardwell.workers.models import CausalLM
+from shardwell.workers.runner.backends import AnyKernels
+from shardwell.workers.runner.batches import BatchBuilder
+from shardwell.workers.runner.rows import Rows
+from shardwell.workers.runner.slots import Slots
+from shardwell.workers.runner.transfer import Ints
+
+
+class Passes:
+    """A capture holds the group, the caches and the adapters, and must go when any of them does."""
+
+    def __init__(
+        self, config: RunnerConfig, model: CausalLM, kernels: AnyKernels, link: Link, slots: Slots
+    ) -> None:
+        self._model = model
+        self._kernels = kernels
+        self._link = link
+        self.max_rows = min(config.max_num_seqs, config.max_num_batched_tokens)
+        self._buckets: dict[int, int] = {}
+        if not config.enforce_eager:
+            sizes = ((rows, kernels.bucket(rows)) for rows in range(1, self.max_rows + 1))
+            self._buckets = {rows: size for rows, size in sizes if size is not None}
+        max_tokens = max([config.max_num_batched_tokens, *self._buckets.values()])
+        self.builder = BatchBuilder(slots, max_tokens, config.spec.vocab_size)
+        self.caches: list[Any] = []
+        self._replays: dict[int, Callable[[], Tensor]] = {}
+
+    @property
+    def buckets(self) -> list[int]:
+        """The sizes worth capturing, largest first so that the rest fit in its memory."""
+        sizes = set(self._buckets.values()) if self._link.group.capturable else set()
+        return sorted(sizes, reverse=True)
+
+    def drop_captures(self) -> None:
+        self._replays.clear()
+
+    def capture(self, rows: Rows, size: int) -> None:
+        """Capture a bucket if it is missing. Running ``rows`` more than once does no harm."""
+        if size not in self._replays:
+            batch = self.builder.decodes(rows, size)
+            forward = partial(self._model.forward, batch, self.caches)
+            self._replays[size] = self._kernels.capture(forward)
+
+    def run(self, rows: Rows) -> tuple[Tensor, Ints]:
+        """The final activations, and where in them each row's tokens stop."""
+        if not rows.decode_only:
+            batch, stops = self.builder.mixed(rows)
+            return self._model.forward(batch, self.caches), stops
+        size = self._buckets.get(rows.count) if self._link.group.capturable else None
+        # Capturing on a GPU stalls it, so there only warm-up does that.
+        if size is not None and self._kernels.device.type == "cpu":
+            self.capture(rows, size)
+        if size is None or size not in self._replays:
+            batch = self.builder.decodes(rows, rows.count)
+            return self._model.forward(batch, self.caches), rows.stops
+        self.builder.decodes(rows, size)
+        hidden = self._replays[size]()
+        return hidden if size == rows.count else hidden[: rows.count], rows.stops

@@ -1,0 +1,97 @@
+"""A launched step, and the reading of its result."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardwell.parallel.group import Group
+from shardwell.workers.protocol import StepResult
+from shardwell.workers.runner.draws import Draws
+from shardwell.workers.runner.logprobs import Scores
+from shardwell.workers.runner.rows import Rows
+from shardwell.workers.runner.transfer import Ints
+
+
+@dataclass(slots=True)
+class Outputs:
+    """What rank 0 asked the device for. The tensors are on the host, but may not be filled yet."""
+
+    rows: Rows
+    stops: Ints  # of each row's tokens in ``finite``
+    draws: Draws
+    finite: Tensor  # [tokens]
+    tokens: Tensor  # [draws]
+    maxima: list[Tensor]
+    scores: list[Scores]
+    prompt_scores: list[Scores]
+
+    def read(self) -> StepResult:
+        step = self.rows.step
+        result = StepResult(step.id, self.tokens.tolist())
+        if step.drafts:
+            self._keep_drafts(result)
+        faulty = self._non_finite_rows()
+        for scores in self.scores:
+            result.logprobs.update(scores.read())
+        result.prompt_logprobs = {row: [] for row in step.targets}
+        for scores in self.prompt_scores:
+            for row, entry in scores.read():
+                result.prompt_logprobs[row].append(entry)
+        reported = [(row, [entry]) for row, entry in result.logprobs.items()]
+        for row, entries in [*reported, *result.prompt_logprobs.items()]:
+            if not all(math.isfinite(entry.logprob) for entry in entries):
+                faulty.add(row)
+        result.non_finite = sorted(faulty)
+        return result
+
+    def _non_finite_rows(self) -> set[int]:
+        faulty: set[int] = set()
+        if not (finite := self.finite.numpy()).all():
+            broken = np.concatenate([[0], (finite == 0).cumsum()])
+            spoiled = broken[self.stops] > broken[self.stops - self.rows.counts]
+            faulty.update(np.flatnonzero(spoiled).tolist())
+        maxima = np.concatenate([part.numpy()[:, 0] for part in self.maxima])
+        faulty.update(self.draws.rows[np.isnan(maxima)].tolist())
+        return faulty
+
+    def _keep_drafts(self, result: StepResult) -> None:
+        step, drawn = self.rows.step, result.tokens
+        firsts = self.draws.rows.searchsorted(np.arange(self.rows.count)).tolist()
+        result.tokens = [drawn[first] for first in firsts]
+        for row, count in step.drafts.items():
+            stop, first = int(self.rows.stops[row]), firsts[row]
+            guesses = step.tokens[stop - count : stop]
+            kept = 0
+            while kept < count and drawn[first + kept] == guesses[kept]:
+                kept += 1
+            result.accepted[row] = kept
+            result.tokens[row] = drawn[first + kept]
+
+
+class PendingStep:
+    """Made when all of a step's work has been queued on the device."""
+
+    def __init__(
+        self, step_id: int, outputs: Outputs | None, group: Group, device: torch.device
+    ) -> None:
+        self._id = step_id
+        self._outputs = outputs
+        self._group = group
+        self._done: torch.Event | None = None
+        if device.type == "cuda":
+            self._done = torch.Event(device)
+            self._done.record()
+
+    def ready(self) -> bool:
+        """Whether ``result`` would return without waiting."""
+        return self._done is None or self._done.query()
+
+    def result(self) -> StepResult:
+        """Wait for the device. Raises ``GroupError`` if an abort may have cut the step short."""
+        if self._done is not None:
+            self._done.synchronize()
+            self._group.check()
+        return StepResult(self._id) if self._outputs is None else self._outputs.read()

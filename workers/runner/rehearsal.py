@@ -1,0 +1,72 @@
+"""Made-up steps that compile kernels and measure memory. They touch only the padding slot."""
+
+from collections.abc import Iterator
+
+from shardwell.workers.config import RunnerConfig
+from shardwell.workers.protocol import Admission, Sampling, Step
+
+_ALTERNATIVES = 20
+_EVERYTHING = Sampling(
+    temperature=1.0,
+    top_k=50,
+    top_p=0.9,
+    min_p=0.01,
+    presence_penalty=0.1,
+    logit_bias={0: 1.0},
+    logprobs=_ALTERNATIVES,
+    prompt_logprobs=_ALTERNATIVES,
+)
+
+
+class Rehearsal:
+    def __init__(self, config: RunnerConfig, slot: int, max_rows: int) -> None:
+        self._config = config
+        self._slot = slot
+        self._max_rows = max_rows
+
+    def decodes(self, rows: int) -> Step:
+        return self._step([1] * rows)
+
+    def small(self) -> Iterator[Step]:
+        """Each kind of kernel once: enough where compiled code does not depend on shapes."""
+        yield self.decodes(1)
+        yield self._demanding(self._prefill(min(3, self._config.max_num_batched_tokens), 0))
+
+    def varied(self) -> Iterator[Step]:
+        """Enough sizes to meet each variant of a kernel that is compiled for its shapes."""
+        yield from self.small()
+        tokens = 8
+        while tokens < self._config.max_num_batched_tokens:
+            yield self._prefill(tokens, 0)
+            yield self._prefill(tokens + 1, 1, late=True)
+            tokens *= 2
+        yield from self.largest()
+
+    def largest(self) -> Iterator[Step]:
+        """The steps that need the most memory."""
+        budget = self._config.max_num_batched_tokens
+        yield self._prefill(budget, 0)
+        yield self._demanding(self._prefill(budget, self._max_rows - 1, late=True))
+        yield self._demanding(self.decodes(self._max_rows))
+
+    def _prefill(self, tokens: int, decodes: int, late: bool = False) -> Step:
+        """``late`` puts the chunks after some cached context, which attention treats apart."""
+        length = self._config.max_model_len
+        whole, rest = divmod(tokens - decodes, length)
+        step = self._step([1] * decodes + [length] * whole + [rest] * bool(rest))
+        if late:
+            context = 2 * self._config.max_num_batched_tokens
+            step.starts = [min(length - count, context) for count in step.counts]
+        return step
+
+    def _step(self, counts: list[int]) -> Step:
+        rows = len(counts)
+        admissions = [Admission(self._slot, Sampling(), 0, [])]
+        return Step(-1, [self._slot] * rows, [0] * rows, counts, [0] * sum(counts), admissions)
+
+    def _demanding(self, step: Step) -> Step:
+        """The same rows, with every feature of sampling that takes memory."""
+        step.admissions = [Admission(self._slot, _EVERYTHING, 0, [])]
+        step.masks = dict.fromkeys(range(len(step.slots)), b"\xff")
+        step.targets = {row: [0] * (count - 1) for row, count in enumerate(step.counts)}
+        return step

@@ -1,0 +1,218 @@
+"""One rank: a shard of the model, its KV cache, and the steps that run on them."""
+
+import gc
+from collections.abc import Iterable, Sequence
+
+import psutil
+import torch
+
+from shardwell.kernels.shapes import BLOCK_SIZE
+from shardwell.parallel.group import Group, GroupError, Link, SoloGroup
+from shardwell.workers.checkpoint.source import Adapter
+from shardwell.workers.config import Progress, RunnerConfig
+from shardwell.workers.models import load_model
+from shardwell.workers.protocol import Step
+from shardwell.workers.runner import memory
+from shardwell.workers.runner.backends import AnyKernels, choose_kernels
+from shardwell.workers.runner.draws import Draws
+from shardwell.workers.runner.logprobs import score_prompts
+from shardwell.workers.runner.passes import Passes
+from shardwell.workers.runner.pending import Outputs, PendingStep
+from shardwell.workers.runner.rehearsal import Rehearsal
+from shardwell.workers.runner.rows import Rows
+from shardwell.workers.runner.sampler import Sampler
+from shardwell.workers.runner.slots import Slots
+from shardwell.workers.runner.transfer import download, upload
+from shardwell.workers.runner.vocabulary import Vocabulary
+
+
+class Runner:
+    """Loads without its peers. Then: ``join``, ``allocate_kv``, ``warm_up`` and ``launch``.
+
+    Every rank makes the same calls in the same order, each from one thread. After an error the
+    slots mean nothing until the next ``join``.
+    """
+
+    def __init__(
+        self,
+        config: RunnerConfig,
+        rank: int,
+        world_size: int,
+        progress: Progress,
+        threads: int = 1,
+        kernels: AnyKernels | None = None,
+    ) -> None:
+        self._config = config
+        self._rank = rank
+        self._world_size = world_size
+        self._progress = progress
+        self._kernels = kernels = kernels or choose_kernels(config, threads)
+        self._device = kernels.device
+        self._meter = memory.GpuMeter(self._device) if self._device.type == "cuda" else None
+        self._link = link = Link(SoloGroup())
+        self._joined = False
+        self._digests: list[str] = []
+
+        torch.set_num_threads(threads)
+        self._model = model = load_model(config, rank, world_size, kernels, link, progress)
+        if not config.reference_kernels:
+            # torch's threads spin after each operation, on the cores that the kernels' threads need.
+            torch.set_num_threads(1)
+
+        self._slots = slots = Slots(config, model.unscaled_rope_offset, self._device)
+        self._passes = Passes(config, model, kernels, link, slots)
+        self._vocabulary = Vocabulary(config, model, kernels, link)
+        self._sampler = Sampler(self._vocabulary, kernels, link, rank, slots.padding + 1)
+        self._rehearsal = Rehearsal(config, slots.padding, self._passes.max_rows)
+
+    def join(self, group: Group) -> None:
+        """Take a new group and empty every slot. Weights, cache and compiled code stay."""
+        if (group.rank, group.size) != (self._rank, self._world_size):
+            raise ValueError(
+                f"This runner holds shard {self._rank} of {self._world_size}, "
+                f"and cannot be rank {group.rank} of {group.size}."
+            )
+        if self._joined and group is not self._link.group:
+            self.leave()
+        self._link.group = group
+        self._joined = True
+        self._slots.clear()
+
+    def leave(self) -> None:
+        """Close the group once the device is idle. Raises if the device is poisoned."""
+        group, self._joined = self._link.group, False
+        group.abort()
+        try:
+            if self._device.type == "cuda":
+                torch.cuda.synchronize(self._device)
+        finally:
+            # NCCL's abort finishes only when no graph holds its communicator.
+            if not isinstance(group, SoloGroup):
+                self._drop_captures()
+            group.close()
+
+    def measure_kv_blocks(self) -> int:
+        """How many blocks this rank can hold, the padding block included."""
+        config = self._config
+        block_bytes = BLOCK_SIZE * config.spec.kv_bytes_per_token(self._model.shard, config.dtype)
+        if config.kv_cache_memory_bytes is not None:
+            return memory.requested_blocks(config.kv_cache_memory_bytes, block_bytes)
+        if self._meter is None:
+            available = memory.available_host_bytes()
+            return memory.cpu_blocks(config, block_bytes, self._world_size, available)
+
+        self._drop_captures()
+        if not self._slots.num_blocks:
+            self.allocate_kv(1)
+        stage, rehearsal, buckets = "measuring memory", self._rehearsal, self._passes.buckets
+        widest = Rows(rehearsal.decodes(self._passes.max_rows))
+        step_peak = self._meter.peak(lambda: self._rehearse(stage, rehearsal.largest()))
+        decode_peak = self._meter.peak(lambda: self._passes.run(widest))
+        cache = self._slots.num_blocks * block_bytes
+        reading = self._meter.read(step_peak, decode_peak, len(buckets), cache)
+        return memory.gpu_blocks(reading, config.gpu_memory_utilization, block_bytes)
+
+    def allocate_kv(self, num_blocks: int) -> None:
+        """Replace the cache, and so empty every slot, unless it has this size already."""
+        if num_blocks == self._slots.num_blocks:
+            return
+        self._slots.clear()
+        self._slots.num_blocks = 0
+        self._passes.caches = []
+        self._drop_captures()
+        self._passes.caches = self._model.allocate_caches(num_blocks)
+        self._slots.num_blocks = num_blocks
+
+    def set_adapters(self, adapters: Sequence[Adapter]) -> None:
+        """Replace the set of adapters. Running requests keep theirs, if it is still among them."""
+        digests = [adapter.digest for adapter in adapters]
+        if digests != self._digests:
+            self._drop_captures()
+            self._model.set_adapters(adapters)
+            self._slots.set_adapters(digests)
+            self._digests = digests
+
+    def warm_up(self) -> None:
+        """Compile and capture ahead of need. No request's slot or block is touched."""
+        if self._device.type == "cpu":
+            self._rehearse("warming up", self._rehearsal.small())
+            return
+        self._rehearse("warming up", self._rehearsal.varied())
+        buckets = self._passes.buckets
+        for done, size in enumerate(buckets):
+            self._progress("capturing graphs", done, len(buckets))
+            self._passes.capture(Rows(self._rehearsal.decodes(1)), size)
+            # The output head is outside the graph, and may have a variant for this size.
+            self._run(Rows(self._rehearsal.decodes(min(size, self._passes.max_rows)))).result()
+
+    def launch(self, step: Step) -> PendingStep:
+        """Queue a step without waiting for the device. Raises ``StepError`` for a faulty one."""
+        rows = Rows(step)
+        rows.check(self._config)
+        self._slots.apply(step)
+        for admission in step.admissions:
+            self._sampler.admit(admission)
+        self._slots.claim(rows)
+        self._sampler.check(step)
+        return self._run(rows)
+
+    def memory_bytes(self) -> int:
+        """What this rank holds on its device. Safe from any thread."""
+        if self._device.type == "cuda":
+            return torch.cuda.memory_reserved(self._device)
+        return psutil.Process().memory_info().rss
+
+    def _run(self, rows: Rows) -> PendingStep:
+        group = self._link.group
+        if not self._joined:
+            raise GroupError("This rank is in no group.")
+        group.check()
+        try:
+            outputs = self._queue(rows) if rows.count else None
+        except Exception as error:
+            group.check(error)
+            raise
+        return PendingStep(rows.step.id, outputs, group, self._device)
+
+    def _queue(self, rows: Rows) -> Outputs | None:
+        step, device = rows.step, self._device
+        hidden, stops = self._passes.run(rows)
+        draws = Draws.of(rows, stops)
+        last = hidden if rows.decode_only else hidden.index_select(0, upload(draws.sources, device))
+        drawn = self._sampler.draw(last, draws, step.masks)
+        self._passes.builder.last_sampled.index_copy_(0, upload(draws.slots, device), drawn.tokens)
+        prompt_scores = []
+        if step.targets:
+            parameters = self._sampler.parameters
+            prompt_scores = score_prompts(hidden, rows, stops, parameters, self._vocabulary)
+        if self._rank:
+            return None
+        return Outputs(
+            rows,
+            stops,
+            draws,
+            finite=download(self._kernels.finite_rows(hidden)),
+            tokens=download(drawn.tokens),
+            maxima=[download(part) for part in drawn.maxima],
+            scores=drawn.scores,
+            prompt_scores=prompt_scores,
+        )
+
+    def _rehearse(self, stage: str, steps: Iterable[Step]) -> None:
+        steps = list(steps)
+        for done, step in enumerate(steps):
+            self._progress(stage, done, len(steps))
+            self._sampler.admit(step.admissions[0])
+            self._run(Rows(step)).result()
+        self._sampler.admit(self._rehearsal.decodes(1).admissions[0])
+
+    def _drop_captures(self) -> None:
+        if self._device.type == "cpu":
+            self._passes.drop_captures()
+            return
+        try:
+            torch.cuda.synchronize(self._device)  # a step in flight may be using them
+        finally:
+            self._passes.drop_captures()
+            gc.collect()
+        torch.cuda.empty_cache()

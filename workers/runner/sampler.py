@@ -1,0 +1,101 @@
+"""Chooses a step's tokens, and leaves them on the device of every rank."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardwell.parallel.group import Link
+from shardwell.workers.protocol import Admission, Step
+from shardwell.workers.runner.backends import AnyKernels
+from shardwell.workers.runner.draws import Draws
+from shardwell.workers.runner.logprobs import Scores, score
+from shardwell.workers.runner.parameters import Parameters
+from shardwell.workers.runner.penalties import Penalties
+from shardwell.workers.runner.restrictions import Restrictions
+from shardwell.workers.runner.rows import require
+from shardwell.workers.runner.transfer import upload
+from shardwell.workers.runner.vocabulary import Vocabulary
+
+
+@dataclass(slots=True)
+class Drawn:
+    tokens: Tensor  # [draws] int32
+    # Only rank 0's count. In slices of the draws, as ``Kernels.best_tokens`` gives them: the
+    # first column is NaN where the logits were not finite.
+    maxima: list[Tensor]
+    scores: list[Scores] = field(default_factory=list)
+
+
+class Sampler:
+    """Beyond plain greedy steps, rank 0 alone draws, so unlike devices cannot disagree."""
+
+    def __init__(
+        self, vocabulary: Vocabulary, kernels: AnyKernels, link: Link, rank: int, num_slots: int
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._kernels = kernels
+        self._link = link
+        self._leads = rank == 0
+        self.parameters = Parameters(num_slots, vocabulary.size)
+        self._restrictions = Restrictions(self.parameters, vocabulary)
+        self._penalties = Penalties(
+            self.parameters, num_slots if self._leads else 0, vocabulary.size, kernels.device
+        )
+
+    def admit(self, admission: Admission) -> None:
+        history = admission.history
+        require(admission.prompt_len >= 0, "a prompt's length is negative")
+        require(
+            not history or (min(history) >= 0 and max(history) < self._vocabulary.size),
+            "a token of a request's history is out of range",
+        )
+        self.parameters.admit(admission)
+        if self._leads:
+            self._penalties.admit(admission)
+
+    def check(self, step: Step) -> None:
+        parameters = self.parameters
+        for row, count in step.drafts.items():
+            slot = step.slots[row]
+            require(
+                not count or not (parameters.penalized[slot] or parameters.logprobs[slot] >= 0),
+                "a row with drafts has penalties or logprobs",
+            )
+
+    def draw(self, hidden: Tensor, draws: Draws, masks: dict[int, bytes]) -> Drawn:
+        """``hidden`` has a row for each draw."""
+        vocabulary = self._vocabulary
+        parts = list(vocabulary.slices(len(draws)))
+        if not masks and self.parameters.all_plain(draws):
+            if len(parts) == 1:
+                best = vocabulary.best(hidden)
+            else:
+                best = torch.cat([vocabulary.best(hidden[part]) for part in parts])
+            return Drawn(best[:, 1].int(), [best])
+
+        drawn = Drawn(torch.empty(len(draws), dtype=torch.int32, device=hidden.device), [])
+        for part in parts:
+            if (logits := vocabulary.logits(hidden[part])) is not None:
+                drawn.maxima.append(self._kernels.best_tokens(logits, vocabulary.width, 0))
+                drawn.tokens[part] = self._choose(logits, draws[part], masks, drawn.scores)
+        self._link.group.broadcast(drawn.tokens)
+        return drawn
+
+    def _choose(
+        self, logits: Tensor, draws: Draws, masks: dict[int, bytes], scores: list[Scores]
+    ) -> Tensor:
+        alternatives = self.parameters.logprobs[draws.slots]
+        reported = np.flatnonzero((alternatives >= 0) & draws.wanted)
+        if len(reported):
+            index = upload(reported, logits.device)
+            raw = logits.index_select(0, index)
+        self._restrictions.apply(logits, draws, masks)
+        self._penalties.apply(logits, draws)
+        tokens = self._kernels.sample(logits, self.parameters.sampling_rows(draws, logits.device))
+        self._penalties.count(tokens, draws)
+        if len(reported):
+            chosen, rows = tokens.index_select(0, index), draws.rows[reported]
+            scores.append(score(raw, chosen, rows, alternatives[reported], self._vocabulary))
+        return tokens

@@ -1,0 +1,119 @@
+"""Where each running request's KV blocks are, and how its forward pass is configured."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from shardwell.kernels.shapes import BLOCK_SIZE, PADDING_BLOCK
+from shardwell.workers.config import RunnerConfig
+from shardwell.workers.protocol import LAST_SAMPLED, Admission, Step
+from shardwell.workers.runner.rows import Rows, require
+from shardwell.workers.runner.transfer import upload
+
+NO_ADAPTER = -1
+_UNLOADED = -2
+
+
+class Slots:
+    """One more slot than requests can use: ``padding``, all of whose blocks are the padding block.
+
+    The host has its own copy of the block tables, so that it never has to ask the device.
+    """
+
+    def __init__(self, config: RunnerConfig, unscaled_offset: int, device: torch.device) -> None:
+        self._config = config
+        self._unscaled_offset = unscaled_offset
+        self.padding = config.max_num_seqs
+        count, width = self.padding + 1, -(-config.max_model_len // BLOCK_SIZE)
+        self.tables = np.full((count, width), PADDING_BLOCK, np.int32)
+        self.device_tables = torch.full(
+            (count, width), PADDING_BLOCK, dtype=torch.int32, device=device
+        )
+        self.rope_offsets = np.zeros(count, np.int64)
+        self.adapter_ids = np.full(count, NO_ADAPTER, np.int64)
+        self.num_blocks = 0  # in the cache
+        self._held = np.zeros(count, np.int64)  # blocks in each table
+        self._limits = np.zeros(count, np.int64)  # positions allowed; 0 for an empty slot
+        self._has_token = np.zeros(count, np.bool_)  # whether LAST_SAMPLED means anything
+        self._digests: dict[int, str] = {}  # of the slots that use an adapter
+        self._adapters: dict[str, int] = {}
+
+    def clear(self) -> None:
+        for slot in range(self.padding):
+            self._release(slot)
+
+    def set_adapters(self, digests: Sequence[str]) -> None:
+        self._adapters = {digest: index for index, digest in enumerate(digests)}
+        for slot, digest in self._digests.items():
+            self.adapter_ids[slot] = self._adapters.get(digest, _UNLOADED)
+
+    def apply(self, step: Step) -> None:
+        """Release, admit and extend, in that order."""
+        for slot in step.released:
+            self._release(slot)
+        for admission in step.admissions:
+            self._admit(admission)
+        if step.new_blocks:
+            self._extend(step.new_blocks)
+
+    def claim(self, rows: Rows) -> None:
+        """Check that the slots can hold these rows, and note which will have sampled a token."""
+        slots, step = rows.slots, rows.step
+        require(
+            (rows.ends <= self._limits[slots]).all(),
+            "a row's slot is empty, or the row runs past the positions that its slot covers",
+        )
+        require((rows.ends <= self._held[slots] * BLOCK_SIZE).all(), "a row lacks KV blocks")
+        if self._digests:
+            require(_UNLOADED not in self.adapter_ids[slots], "a row's adapter was unloaded")
+        first = rows.tokens if rows.decode_only else rows.tokens[rows.stops - rows.counts]
+        require(
+            self._has_token[slots[first == LAST_SAMPLED]].all(),
+            "LAST_SAMPLED is used where no single token was sampled last",
+        )
+        self._has_token[slots] = True
+        if step.unsampled or step.drafts:
+            drafted = [row for row, count in step.drafts.items() if count]
+            self._has_token[slots[[*step.unsampled, *drafted]]] = False
+
+    def _release(self, slot: int) -> None:
+        require(0 <= slot < self.padding, "a slot is out of range")
+        self._held[slot] = self._limits[slot] = 0
+        self._has_token[slot] = False
+        self.adapter_ids[slot] = NO_ADAPTER
+        self._digests.pop(slot, None)
+
+    def _admit(self, admission: Admission) -> None:
+        slot, config = admission.slot, self._config
+        self._release(slot)
+        if admission.adapter is not None:
+            require(admission.adapter in self._adapters, "an adapter is not loaded")
+            self._digests[slot] = admission.adapter
+            self.adapter_ids[slot] = self._adapters[admission.adapter]
+        if config.rope_when_needed and not admission.scaled_rope:
+            self.rope_offsets[slot] = self._unscaled_offset
+            self._limits[slot] = min(config.max_model_len, config.spec.rope.original_window)
+        else:
+            self.rope_offsets[slot] = 0
+            self._limits[slot] = config.max_model_len
+
+    def _extend(self, new_blocks: list[tuple[int, list[int]]]) -> None:
+        added = [block for _, blocks in new_blocks for block in blocks]
+        if not added:
+            return
+        require(
+            min(added) > PADDING_BLOCK and max(added) < self.num_blocks, "a block is out of range"
+        )
+        width = self.tables.shape[1]
+        cells: list[int] = []
+        for slot, blocks in new_blocks:
+            require(0 <= slot < self.padding and self._limits[slot], "an empty slot gets blocks")
+            held = int(self._held[slot])
+            require(held + len(blocks) <= width, "a slot gets more blocks than it can use")
+            cells += range(slot * width + held, slot * width + held + len(blocks))
+            self._held[slot] = held + len(blocks)
+        where, what = np.array(cells, np.int64), np.array(added, np.int32)
+        self.tables.reshape(-1)[where] = what
+        device = self.device_tables.device
+        self.device_tables.view(-1).index_copy_(0, upload(where, device), upload(what, device))
