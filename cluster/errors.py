@@ -27,5 +27,9 @@ class GenerationError(ShardwellError):
     """The request was accepted and then failed alone; its neighbours went on."""
 
 
+class ModelChangedError(GenerationError):
+    """An update replaced the model while the request waited. It must be tokenized again."""
+
+
 class NonFiniteError(GenerationError):
     """The model produced NaN or infinity for this request, so nothing was sampled from it."""

@@ -51,6 +51,7 @@ class ServedModel:
     max_model_len: int
     adapters: dict[str, str]  # name to digest
     weights: str  # a fingerprint: a request resumes only where this is the same
+    vocabulary: str = ""  # a fingerprint: where this is the same, ids mean the same text
 
 
 class Deltas(Protocol):
