@@ -1,0 +1,78 @@
+"""Settings from a model's name or a YAML file, with flags or keywords laid over them."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from shardwell.cluster.config.document import read_document
+from shardwell.cluster.config.settings import Settings
+from shardwell.cluster.config.values import key_name, parse_block
+
+_SUFFIXES = (".yaml", ".yml")
+_MERGED = ("watchdog", "speculative_config")  # an override changes only the keys that it names
+
+
+def load_settings(
+    model_or_yaml: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
+) -> Settings:
+    """Raises ``ConfigError``. Paths in a file are relative to it; those in ``overrides`` are not."""
+    given = {key_name(key): value for key, value in (overrides or {}).items() if value is not None}
+    path = Path(os.path.expanduser(model_or_yaml))
+    if not _is_settings_file(path):
+        return Settings.from_keywords(**{"model": model_or_yaml, **given})
+
+    document = read_document(path)
+    values = document.values | given
+    overridden: set[tuple[str, ...]] = {(key,) for key in given}
+    for key in _MERGED:
+        with contextlib.suppress(ValueError):  # validation reports it
+            under, over = document.values.get(key), parse_block(given.get(key))
+            if isinstance(under, Mapping) and isinstance(over, Mapping):
+                changes = {key_name(name): value for name, value in over.items()}
+                values[key] = {**under, **changes}
+                overridden = overridden - {(key,)} | {(key, name) for name in changes}
+
+    def origin(key: tuple[str, ...]) -> str:
+        return "" if {key, key[:1]} & overridden else document.origin(key)
+
+    settings = Settings.from_mapping(values, origin)
+    return _anchor(settings, path.absolute().parent, skip=set(given))
+
+
+def _is_settings_file(path: Path) -> bool:
+    if os.path.isdir(path):
+        return False
+    if path.suffix.lower() in _SUFFIXES:
+        return True
+    # A file inside a checkpoint is a mistaken model, which locating it explains better.
+    weights = path.suffix in (".safetensors", ".bin", ".gguf", ".pt", ".pth")
+    return os.path.exists(path) and not weights and path.name != "config.json"
+
+
+def _anchor(settings: Settings, folder: Path, skip: set[str]) -> Settings:
+    changes: dict[str, Any] = {}
+    for key in ("model", "tokenizer", "chat_template"):
+        value = getattr(settings, key)
+        if value is not None and key not in skip and (path := _beside(folder, value)) != value:
+            changes[key] = path
+    if "model" in changes and settings.served_model_name is None:
+        changes["served_model_name"] = settings.model
+    if settings.lora_modules and "lora_modules" not in skip:
+        adapters = settings.lora_modules.items()
+        changes["lora_modules"] = {name: _beside(folder, where) for name, where in adapters}
+    return settings.model_copy(update=changes)
+
+
+def _beside(folder: Path, value: str) -> str:
+    """``value`` as an absolute path, unless it is a hub id or a template's text."""
+    if is_template_text(value):
+        return value
+    relative = os.path.expanduser(value.replace("\\", "/"))
+    path = os.path.normpath(folder / relative)
+    return path if relative.startswith(("./", "../", "/")) or os.path.exists(path) else value
+
+
+def is_template_text(value: str) -> bool:
+    return "{{" in value or "{%" in value

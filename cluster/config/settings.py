@@ -1,0 +1,186 @@
+"""The one schema behind YAML keys, command-line flags and ``LLM(...)`` keywords."""
+
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator, model_validator
+
+from shardwell.cluster.config.validation import Origin, SettingError, validate
+from shardwell.cluster.config.values import (
+    Adapters,
+    Bytes,
+    Count,
+    Fraction,
+    Gpus,
+    Integer,
+    RopeScaling,
+    Text,
+    spelt,
+)
+from shardwell.cluster.config.watchdog import WatchdogSettings
+from shardwell.workers.errors import ConfigError
+
+#: The newest file format that this release reads. A file that states none is format 1 for ever, so
+#: a release that changes a key's meaning must raise this and convert older files on reading.
+FORMAT_VERSION = 1
+
+_STRICT = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, hide_input_in_errors=True)
+
+_DTYPES = spelt(bf16="bfloat16", fp16="float16", half="float16", fp32="float32", float="float32")
+
+
+class SpeculativeConfig(BaseModel):
+    """Drafts by looking up the last few tokens earlier in the same request."""
+
+    model_config = _STRICT
+
+    method: Annotated[Literal["ngram"], spelt()] = Field("ngram", description="How to draft.")
+    num_speculative_tokens: Integer = Field(4, ge=1, le=32, description="The longest draft.")
+    prompt_lookup_min: Integer = Field(2, ge=1, description="The shortest run of tokens to match.")
+    prompt_lookup_max: Integer = Field(4, ge=1, description="The longest run of tokens to match.")
+
+    @model_validator(mode="after")
+    def _order_the_range(self) -> Self:
+        low, high = self.prompt_lookup_min, self.prompt_lookup_max
+        if low > high:
+            if {"prompt_lookup_min", "prompt_lookup_max"} <= self.model_fields_set:
+                raise ValueError(f"prompt_lookup_min ({low}) exceeds prompt_lookup_max ({high})")
+            given = low if "prompt_lookup_min" in self.model_fields_set else high
+            vars(self).update(prompt_lookup_min=given, prompt_lookup_max=given)
+        return self
+
+
+def _key_from_environment() -> SecretStr | None:
+    key = os.environ.get("SHARDWELL_API_KEY", "").strip()
+    return SecretStr(key) if key else None
+
+
+class Settings(BaseModel):
+    """A deployment as its user described it. None leaves the choice to ``blueprint.resolve``."""
+
+    model_config = _STRICT
+
+    format_version: Integer = Field(1, ge=1, description="The file's format.")
+    name: Text = Field("default", description="The deployment's name on the cluster.")
+
+    model: Text = Field(min_length=1, description="A hub id or a folder.")
+    served_model_name: Text | None = Field(None, description="The name that clients ask for.")
+    revision: Text | None = Field(None, description="The hub branch, tag or commit.")
+    hub: Annotated[Literal["huggingface", "modelscope"], spelt(hf="huggingface")] = Field(
+        "huggingface", description="Where hub ids are looked up."
+    )
+    tokenizer: Text | None = Field(None, description="Another hub id or folder for the tokenizer.")
+    chat_template: Annotated[str, Field(min_length=1)] | None = Field(
+        None, description="A Jinja template, or a file that holds one."
+    )
+    trust_remote_code: bool = Field(False, description="Let the tokenizer run its own code.")
+    load_format: Annotated[Literal["auto", "dummy"], spelt(safetensors="auto")] = Field(
+        "auto", description="dummy gives random weights."
+    )
+    seed: Integer = Field(0, ge=0, lt=2**63, description="The seed of dummy weights.")
+    dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], _DTYPES] = Field(
+        "auto", description="The type of weights and KV cache."
+    )
+    quantization: Annotated[str | None, spelt(none=None, auto=None)] = Field(
+        None, description="int8 quantises while loading; other formats are detected."
+    )
+    lora_modules: Adapters = Field({}, description="LoRA adapters, as NAME=PATH.")
+
+    device: Annotated[Literal["auto", "cuda", "cpu"], spelt(gpu="cuda")] = Field(
+        "auto", description="auto takes GPUs where there are any."
+    )
+    gpus: Gpus | None = Field(None, description="GPUs to use, by nvidia-smi index or UUID.")
+    tensor_parallel_size: Integer | None = Field(None, ge=1, description="Ranks in each replica.")
+    replicas: Integer = Field(1, ge=1, description="Copies of the model behind one endpoint.")
+
+    max_model_len: Count | None = Field(
+        None, ge=2, description="The most tokens in a prompt plus its answer."
+    )
+    rope_scaling: RopeScaling | None = Field(None, description="Replaces the model's RoPE scaling.")
+    rope_scaling_policy: Annotated[Literal["always", "when_needed"], spelt()] = Field(
+        "always", description="when_needed leaves short requests unscaled."
+    )
+
+    gpu_memory_utilization: Fraction = Field(
+        0.9, gt=0, le=1, description="The share of each GPU's memory to use at most."
+    )
+    kv_cache_memory_bytes: Bytes | None = Field(
+        None, gt=0, description="A fixed size for each rank's KV cache."
+    )
+    max_num_seqs: Count = Field(256, ge=1, description="Requests that a replica runs at once.")
+    max_num_batched_tokens: Count | None = Field(None, ge=1, description="Tokens in one step.")
+    max_waiting_requests: Count = Field(
+        4096, ge=0, description="Requests that may queue before more are refused."
+    )
+    enable_prefix_caching: bool = Field(True, description="Reuse the KV of shared prefixes.")
+    enforce_eager: bool = Field(False, description="Do without CUDA graphs.")
+    speculative_config: SpeculativeConfig | None = Field(None, description="Speculative decoding.")
+
+    host: Text = Field("127.0.0.1", min_length=1, description="The address to listen on.")
+    port: Integer = Field(8000, ge=0, le=65535, description="The port; 0 takes any free one.")
+    api_key: SecretStr | None = Field(
+        default_factory=_key_from_environment,
+        description="The key that clients must send. Also SHARDWELL_API_KEY.",
+    )
+    watchdog: WatchdogSettings = Field(
+        WatchdogSettings.model_validate({}), description="Deadlines and limits of recovery."
+    )
+
+    @classmethod
+    def from_keywords(cls, **keywords: Any) -> Self:
+        """Raises ``ConfigError``. A keyword that is None takes its default."""
+        return cls.from_mapping(keywords, lambda path: "")
+
+    @classmethod
+    def from_mapping(cls, values: Mapping[str, Any], origin: Origin) -> Self:
+        # First, because a newer file's other errors would only mislead.
+        version = str(values.get("format_version")).partition(".")[0].strip()
+        if version.isdecimal() and int(version) > FORMAT_VERSION:
+            raise ConfigError(
+                f"{origin(('format_version',))}format_version is {version}, but this Shardwell "
+                f"reads formats up to {FORMAT_VERSION}. Upgrade Shardwell."
+            )
+        return validate(cls, values, origin)
+
+    @property
+    def num_pinned(self) -> int:
+        """How many GPUs ``gpus`` lists."""
+        if isinstance(self.gpus, dict):
+            return sum(map(len, self.gpus.values()))
+        return len(self.gpus or ())
+
+    @field_validator("name")
+    @classmethod
+    def _check_name(cls, name: str) -> str:
+        if not (0 < len(name) <= 100 and all(each.isalnum() or each in "._-" for each in name)):
+            raise ValueError("use up to 100 letters, digits, dots, dashes and underscores")
+        return name
+
+    @field_validator("chat_template", mode="before")
+    @classmethod
+    def _accept_a_path(cls, template: Any) -> Any:
+        return os.fspath(template) if isinstance(template, os.PathLike) else template
+
+    @field_validator("api_key")
+    @classmethod
+    def _check_key(cls, key: SecretStr | None) -> SecretStr | None:
+        if key is not None and not key.get_secret_value().strip():
+            raise ValueError("it is empty; give a key (in quotes, in a file) or leave it out")
+        return key and SecretStr(key.get_secret_value().strip())
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        ranks = self.tensor_parallel_size or 1
+        if self.gpus and self.device == "cpu":
+            raise SettingError("gpus", "it cannot be used with `device: cpu`; remove one of them")
+        if self.gpus and self.num_pinned < ranks * self.replicas:
+            raise SettingError(
+                "gpus",
+                f"it lists {self.num_pinned}, but {self.replicas} replica(s) of {ranks} rank(s) "
+                f"need {ranks * self.replicas}. List each GPU by its index (it is not a count), or "
+                "lower tensor_parallel_size or replicas",
+            )
+        if (name := self.served_model_name or self.model) in self.lora_modules:
+            raise SettingError("lora_modules", f"{name!r} is the model's own name; choose another")
+        return self

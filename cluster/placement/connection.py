@@ -1,0 +1,268 @@
+"""This process's one connection to Ray, shared by everything in it that needs one."""
+
+import atexit
+import contextlib
+import faulthandler
+import logging
+import os
+import socket
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import psutil
+import ray
+from ray._private import ray_constants
+from ray._private import utils as ray_utils
+from ray._raylet import AuthenticationTokenLoader
+from ray.exceptions import AuthenticationError
+
+from shardwell.cluster.errors import DeploymentError
+from shardwell.cluster.placement.embedded import FOLDER_PREFIX, TOKEN_FILE, EmbeddedRay
+from shardwell.cluster.placement.reservations import remove_orphans
+
+NAMESPACE = "shardwell"
+
+_DEFAULT_PORT = 6379
+_REACH_TIMEOUT_S = 5
+
+
+class _Connection:
+    """A connection that this module made, and so has to end."""
+
+    def __init__(self, address: str, token: str | None, embedded: EmbeddedRay | None) -> None:
+        self.address = address
+        self.embedded = embedded
+        self.leases = 0
+        self._pid = os.getpid()
+        self._own_token = token is not None
+        self._worker_id: str | None = None
+        self._closed = False
+        try:
+            _init_ray(address, token)
+            self._worker_id = ray.get_runtime_context().get_worker_id()
+        except BaseException:
+            ray.shutdown()
+            self.close()
+            raise
+
+    @property
+    def current(self) -> bool:
+        """False once the caller has shut Ray down behind our back."""
+        return ray.is_initialized() and ray.get_runtime_context().get_worker_id() == self._worker_id
+
+    def close(self) -> None:
+        if self._closed or os.getpid() != self._pid:  # a fork does not own its parent's Ray
+            return
+        self._closed = True
+        try:
+            if self.current:
+                ray.shutdown()
+        finally:
+            if self.embedded is not None:
+                self.embedded.stop()
+            if self._own_token and not ray.is_initialized():
+                AuthenticationTokenLoader.instance().reset_cache()
+
+
+_lock = threading.RLock()  # re-entrant, since the garbage collector may release a lease
+_connection: _Connection | None = None
+
+
+class RayLease:
+    """Keeps Ray connected. The last release disconnects, and stops an embedded Ray."""
+
+    def __init__(self, connection: _Connection | None) -> None:
+        self._connection = connection  # None on the caller's own Ray
+        self._released = False
+        self._pid = os.getpid()
+        #: Whether this process started the Ray, which therefore ends with it.
+        self.embedded = connection is not None and connection.embedded is not None
+        self.address: str = ray.get_runtime_context().gcs_address
+        if connection is not None:
+            connection.leases += 1
+
+    def release(self) -> None:
+        """Safe to repeat. Call nothing in Ray after the last one: Ray would start itself anew."""
+        if os.getpid() != self._pid:
+            return
+        with _lock:
+            if self._released:
+                return
+            self._released = True
+            connection = self._connection
+            if connection is not None:
+                connection.leases -= 1
+            last = connection is not None and connection.leases == 0
+            try:
+                if ray.is_initialized() and not (last and self.embedded):
+                    remove_orphans()
+            finally:
+                if connection is not None and last:
+                    connection.close()
+
+
+def lease(address: str | None = None) -> RayLease:
+    """The caller's own Ray if it has one, else ``address``, ``RAY_ADDRESS`` or an embedded Ray."""
+    return _acquire(address, default="local")
+
+
+def attach(address: str | None = None) -> RayLease:
+    """Like ``lease``, but falls back on this machine's newest Ray and never starts one."""
+    return _acquire(address, default="auto")
+
+
+def local_clusters() -> list[str]:
+    """Addresses of the Rays on this machine, newest first, without other users' embedded ones."""
+    return list(dict.fromkeys(node.address for node in _local_nodes()))
+
+
+def _acquire(address: str | None, default: str) -> RayLease:
+    global _connection
+    with _lock:
+        if _connection is not None and not _connection.current:
+            _connection.close()
+            _connection = None
+        if _connection is not None:
+            if address and address not in ("auto", "local"):
+                _require_same(address, _connection.address)
+        elif not ray.is_initialized():
+            target = address or os.environ.get("RAY_ADDRESS") or default
+            if target == "local" and default == "local":
+                embedded = EmbeddedRay()
+                _connection = _Connection(embedded.address, embedded.token, embedded)
+            else:
+                _connection = _join(target)
+        return RayLease(_connection)
+
+
+@atexit.register
+def _close_at_exit() -> None:
+    if _connection is not None:
+        _connection.close()
+
+
+def _require_same(wanted: str, connected: str) -> None:
+    if _endpoint(wanted) != _endpoint(connected):
+        raise DeploymentError(
+            f"This process is connected to the Ray at {connected}, and cannot use {wanted} too. "
+            "Close its engines and handles first, or use another process."
+        )
+
+
+@dataclass(frozen=True)
+class _LocalNode:
+    address: str  # of its cluster
+    started: float
+    token: str | None  # of an embedded Ray
+
+
+def _local_nodes() -> list[_LocalNode]:
+    nodes = []
+    for process in psutil.process_iter(["name"]):
+        if process.info["name"] != "raylet":
+            continue
+        with contextlib.suppress(psutil.Error, OSError, KeyError):
+            flags = dict(argument.partition("=")[::2] for argument in process.cmdline())
+            folder = Path(flags["--temp_dir"])
+            embedded = folder.name.startswith(FOLDER_PREFIX)
+            if not embedded or folder.stat().st_uid == os.getuid():
+                token = (folder / TOKEN_FILE).read_text() if embedded else None
+                nodes.append(_LocalNode(flags["--gcs-address"], process.create_time(), token))
+    return sorted(nodes, key=lambda node: -node.started)
+
+
+def _endpoint(address: str) -> tuple[str, int]:
+    """The IP address and port that ``address`` names."""
+    try:
+        if "://" in address:
+            raise ValueError(address)
+        parts = urlsplit(f"//{address.strip()}")
+        host, port = parts.hostname or "", parts.port or _DEFAULT_PORT
+        if not host:
+            raise ValueError(address)
+        return (host if ":" in host else socket.gethostbyname(host)), port
+    except ValueError:
+        raise DeploymentError(
+            f"{address!r} is not the address of a Ray head. Give HOST:PORT as `ray start` prints "
+            "it, or auto. Ray Client (ray://) and dashboard (http://) addresses do not work."
+        ) from None
+    except OSError:
+        raise DeploymentError(f"The host in the Ray address {address!r} is unknown.") from None
+
+
+def _join(address: str) -> _Connection:
+    nodes = _local_nodes()
+    if address in ("auto", "local"):
+        if not nodes:
+            raise DeploymentError(
+                "No Ray runs on this machine. Start a deployment with `shardwell serve`, or a "
+                "cluster with `ray start --head` or `ray up`."
+            )
+        address = nodes[0].address
+    host, port = _endpoint(address)
+    try:  # Ray itself would try for minutes
+        socket.create_connection((host, port), _REACH_TIMEOUT_S).close()
+    except OSError as error:
+        raise DeploymentError(
+            f"No Ray answers at {address} ({error.strerror or error}). "
+            "Check --address and RAY_ADDRESS, and that the cluster is up."
+        ) from None
+    if not nodes:
+        raise DeploymentError(
+            f"This machine is not a node of the Ray at {address}. Run the command on one that is, "
+            f"or join with `ray start --address {address} --num-cpus 0 --num-gpus 0`."
+        )
+    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    token = next((node.token for node in nodes if node.address == address), None)
+    return _Connection(address, token, None)
+
+
+def _init_ray(address: str, token: str | None) -> None:
+    try:
+        with _caller_unharmed():
+            if token is not None:  # Ray keeps the token that it has once read
+                os.environ["RAY_AUTH_TOKEN"] = token
+                AuthenticationTokenLoader.instance().reset_cache()
+                AuthenticationTokenLoader.instance().has_token(ignore_auth_mode=True)
+            ray.init(address, namespace=NAMESPACE, log_to_driver=False, configure_logging=False)
+    except AuthenticationError:
+        raise DeploymentError(
+            f"The Ray at {address} wants its token. Put it in ~/.ray/auth_token, or name its "
+            "file in RAY_AUTH_TOKEN_PATH."
+        ) from None
+    except (ConnectionError, RuntimeError) as error:
+        raise DeploymentError(f"Cannot use the Ray at {address}: {error}") from error
+
+
+@contextlib.contextmanager
+def _caller_unharmed() -> Iterator[None]:
+    """Keep ``ray.init`` from the caller's signal handlers, environment and terminal.
+
+    Ray reads these switches from the environment when it is imported, which may be long past.
+    """
+    switches = [
+        (ray_constants, "ENABLE_RAY_CLUSTER", False),  # else it looks for a public address
+        (ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+        (ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),  # else it uploads the cwd
+        (ray_utils, "set_sigterm_handler", lambda handler: None),
+        (faulthandler, "enable", lambda **options: None),
+    ]
+    variables = {name: os.environ.get(name) for name in ("PYTHONBREAKPOINT", "RAY_AUTH_TOKEN")}
+    logger = logging.getLogger("ray")
+    with contextlib.ExitStack() as restore:
+        for module, name, value in switches:
+            restore.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, value)
+        restore.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.ERROR)
+        try:
+            yield
+        finally:
+            for name, before in variables.items():
+                if before is None:
+                    os.environ.pop(name, None)
+                else:
+                    os.environ[name] = before

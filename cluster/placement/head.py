@@ -1,0 +1,152 @@
+"""The process that runs the embedded Ray and ends all of it when its owner is gone.
+
+Ray has no public way to start without its dashboard, which queries cloud metadata addresses, or
+without its agents. The private hooks that do it are used here, out of the caller's process.
+
+Usage: ``head OWNER_PID FOLDER``. It prints the address, then waits for SIGTERM or the owner's end.
+"""
+
+import contextlib
+import ctypes
+import os
+import select
+import shutil
+import signal
+import socket
+import sys
+from typing import Any
+
+import psutil
+
+from shardwell.cluster.placement.embedded import EMBEDDED_LABEL, LOGICAL_CPUS
+from shardwell.cluster.placement.machine import read_gpus
+
+_PR_SET_CHILD_SUBREAPER = 36
+_OBJECT_STORE_BYTES = 80 * 2**20  # Ray's minimum; tokens travel inline
+_OWNER_POLL_S = 0.2
+
+_RAY_CONFIG = {
+    "memory_monitor_refresh_ms": 0,  # it would kill workers on a host that is full by design
+    "enable_worker_prestart": False,
+    "prestart_worker_first_driver": False,
+    "num_workers_soft_limit": 0,  # keep no idle worker process
+    "enable_metrics_collection": False,
+    "task_events_report_interval_ms": 0,
+    "event_stats": False,
+    "enable_pipe_based_agent_to_parent_health_check": True,  # what ends _NO_AGENT
+    # There is one node, and its owner's death is what ends it. A host that is busy or was
+    # suspended must not be declared dead.
+    "health_check_failure_threshold": 1_000_000,
+}
+
+# The raylet insists on a process for each agent. This one waits for the raylet's end.
+_NO_AGENT = '/bin/sh -c "read _"'
+
+
+def _start_ray(folder: str, agent_port: int) -> str:
+    from ray import _raylet
+    from ray._private import node, parameter, services
+    from ray._private.resource_and_label_spec import ResourceAndLabelSpec
+
+    start_process = services.start_ray_process
+
+    def start_without_agents(command: list[str], *args: Any, **kwargs: Any) -> Any:
+        flags = dict(argument.partition("=")[::2] for argument in command)
+        if "--dashboard_agent_command" in flags:
+            for name, port in (  # the raylet waits for its agents to say where they listen
+                (_raylet.METRICS_AGENT_PORT_NAME, -1),
+                (_raylet.METRICS_EXPORT_PORT_NAME, -1),
+                (_raylet.DASHBOARD_AGENT_LISTEN_PORT_NAME, -1),
+                (_raylet.RUNTIME_ENV_AGENT_PORT_NAME, agent_port),
+            ):
+                _raylet.persist_port(flags["--session_dir"], flags["--node_id"], name, port)
+            command = [  # the last of a repeated flag counts
+                *command,
+                f"--dashboard_agent_command={_NO_AGENT}",
+                f"--runtime_env_agent_command={_NO_AGENT}",
+                "--num_prestart_python_workers=0",
+            ]
+        return start_process(command, *args, **kwargs)
+
+    for owner, name, replacement in (
+        (services, "start_ray_process", start_without_agents),
+        (node.Node, "start_api_server", lambda *args, **kwargs: None),
+        # Looking for TPUs can query the cloud's metadata service too.
+        (ResourceAndLabelSpec, "_get_current_node_accelerator", lambda *args: (None, 0)),
+    ):
+        getattr(owner, name)  # a Ray that has renamed the hook must not start
+        setattr(owner, name, replacement)
+
+    params = parameter.RayParams(
+        node_ip_address="127.0.0.1",
+        num_cpus=LOGICAL_CPUS,
+        num_gpus=len(read_gpus()),
+        labels={EMBEDDED_LABEL: "true"},
+        object_store_memory=_OBJECT_STORE_BYTES,
+        temp_dir=folder,
+        include_dashboard=False,
+        include_log_monitor=False,
+        no_monitor=True,
+        _system_config=dict(_RAY_CONFIG),
+    )
+    # With spawn_reaper, the kernel kills Ray's servers if this process is killed.
+    started = node.Node(params, head=True, shutdown_at_exit=False, spawn_reaper=True)
+    return str(started.gcs_address)
+
+
+def _refuse(agent: socket.socket) -> None:
+    """Fail a request for a ``runtime_env``. With no answer at all the raylet would exit."""
+    reason = b"Shardwell's embedded Ray has no runtime_env. Call ray.init() before LLM(...)."
+    with contextlib.suppress(OSError), agent.accept()[0] as peer:
+        peer.settimeout(_OWNER_POLL_S)
+        peer.sendall(
+            b"HTTP/1.1 501 Not Implemented\r\nContent-Length: %d\r\n\r\n%s" % (len(reason), reason)
+        )
+        while peer.recv(65536):
+            pass
+
+
+def _kill_descendants() -> None:
+    # As a subreaper this process inherits every orphan, so none can slip away.
+    while descendants := psutil.Process().children(recursive=True):
+        for process in descendants:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        with contextlib.suppress(ChildProcessError):
+            os.wait()
+            _reap()
+
+
+def _reap() -> None:
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
+def main(owner: int, folder: str) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    answer = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    try:
+        agent = socket.create_server(("127.0.0.1", 0))
+        with answer:
+            print(_start_ray(folder, agent.getsockname()[1]), file=answer)
+        # PDEATHSIG would fire when the owner's starting thread ends, and a pipe would be held open
+        # by the owner's forks. The parent's pid has neither fault.
+        while os.getppid() == owner:
+            if select.select([agent], [], [], _OWNER_POLL_S)[0]:
+                _refuse(agent)
+            _reap()
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        _kill_descendants()
+        if os.getppid() != owner:
+            shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2])

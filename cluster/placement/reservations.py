@@ -1,0 +1,76 @@
+"""Placement groups of one bundle on a chosen node, which do not outlast the actor that made them."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+import time
+from collections.abc import Mapping
+
+import ray
+from ray._private import state
+from ray.exceptions import RayError
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+_PREFIX = "shardwell-seat"
+_POLL_S = 0.002
+
+
+def create(node_id: str, resource: str) -> PlacementGroup:
+    """Ask for one unit of ``resource`` on that node."""
+    owner = ray.get_runtime_context().get_actor_id() or "job"
+    return ray.util.placement_group(
+        [{resource: 1}],
+        name=f"{_PREFIX}:{owner}:{os.getpid()}:{secrets.token_hex(6)}",
+        bundle_label_selector=[{"ray.io/node-id": node_id}],
+    )
+
+
+def is_held(group: PlacementGroup) -> bool:
+    return bool(ray.util.placement_group_table(group).get("state") == "CREATED")
+
+
+async def granted(group: PlacementGroup, timeout_s: float) -> bool:
+    """Polls, because ``group.ready()`` may start a worker process and ``wait()`` blocks."""
+    deadline = time.monotonic() + timeout_s
+    pause = _POLL_S
+    while not is_held(group):
+        if time.monotonic() > deadline:
+            return False
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, 0.05)
+    return True
+
+
+def remove(group: PlacementGroup) -> None:
+    if ray.is_initialized():  # else the call would start a Ray
+        ray.util.remove_placement_group(group)
+
+
+def inside(group: PlacementGroup) -> PlacementGroupSchedulingStrategy:
+    return PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=0)
+
+
+def unreserved() -> Mapping[str, Mapping[str, float]]:
+    """Each live node's free resources, as of a tenth of a second ago."""
+    free: Mapping[str, Mapping[str, float]] = state.available_resources_per_node()
+    return free
+
+
+def remove_orphans() -> None:
+    """Remove the groups of actors that have died or restarted.
+
+    Ray keeps such a group until its job ends, and for ever if the job ended before it was made.
+    """
+    with contextlib.suppress(RayError):
+        for group_id, group in ray.util.placement_group_table().items():
+            if group["state"] == "REMOVED" or not group["name"].startswith(f"{_PREFIX}:"):
+                continue
+            _, owner, pid, _ = group["name"].split(":")
+            if owner == "job":
+                continue
+            actor = state.state.actor_table(owner)
+            # An actor that reserves from its constructor has not been announced yet.
+            if not actor or actor["State"] == "DEAD" or actor["Pid"] not in (0, int(pid)):
+                remove(PlacementGroup(ray.PlacementGroupID(bytes.fromhex(group_id))))
