@@ -1,0 +1,25 @@
+"""Checks that hold any back end to the reference, shared by the tests and the GPU check."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from shardwell.kernels.conformance import attention, products, rows
+from shardwell.kernels.conformance.trial import Check, Trial
+from shardwell.kernels.interface import Kernels
+
+__all__ = ["cases"]
+
+
+def _run(check: Check, kernels: Kernels[Any, Any, Any]) -> None:
+    check(Trial(kernels))
+
+
+def cases(tiny: bool) -> dict[str, Callable[[Kernels[Any, Any, Any]], None]]:
+    """Named checks that raise ``AssertionError``, for a back end of any dtype on any device.
+
+    Tiny ones suit Triton's interpreter. The others have the sizes of real models, and one of them
+    allocates a KV cache of just over 2**32 elements.
+    """
+    checks = rows.checks(tiny) | attention.checks(tiny) | products.checks(tiny)
+    return {name: partial(_run, check) for name, check in checks.items()}

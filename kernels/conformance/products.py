@@ -1,0 +1,140 @@
+"""Checks of matrix products: dense, quantised, LoRA and experts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from shardwell.kernels.conformance.trial import Check, Trial
+from shardwell.kernels.interface import LoraBank
+from shardwell.kernels.weights import DenseWeight, Fp8Weight, IntWeight, Weight
+
+
+@dataclass(frozen=True)
+class Layout:
+    kind: str  # dense, int4, int8 or fp8
+    group_size: int = 0  # 0 for one group in each row
+    shuffled: bool = False
+
+    def draw(self, trial: Trial, outputs: int, columns: int) -> Weight:
+        """A matrix that keeps activations at about their size, with every code and zero point."""
+        size = columns**-0.5
+        if self.kind == "dense":
+            return DenseWeight(trial.normal(outputs, columns) * size)
+        group = self.group_size or columns
+        scales = (trial.normal(outputs, columns // group).abs() + 0.5) * size
+        order = trial.integers(columns, columns) if self.shuffled else None
+        levels = 16 if self.kind == "int4" else 256
+        codes = trial.integers(levels, outputs, columns, dtype=torch.uint8)
+        if self.kind == "fp8":
+            codes[(codes & 0x7F) == 0x7F] = 0  # NaN
+            return Fp8Weight(codes, scales / 128, group, order)
+        zeros = trial.integers(levels + 1, *scales.shape, dtype=torch.int16)
+        scales = (scales * 2 / levels).to(torch.float16 if levels == 16 else torch.float32)
+        return IntWeight(codes, scales, zeros, levels.bit_length() - 1, group, order)
+
+
+def _linear(trial: Trial, layout: Layout, rows: Sequence[int], outputs: int, columns: int) -> None:
+    weight = layout.draw(trial, outputs, columns)
+    matrix, plain = trial.kernels.pack(weight), trial.reference.pack(weight)
+    for index, count in enumerate(rows):
+        x = trial.activations(count, columns)
+        bias = None if index % 2 else trial.activations(outputs)
+        actual = trial.kernels.linear(x, matrix, bias)
+        trial.close(actual, trial.reference.linear(x, plain, bias))
+        if index == 0:
+            trial.equal(trial.kernels.linear(x, matrix, bias), actual)  # no order-dependent sums
+            trial.close(trial.kernels.logits(x, matrix), trial.reference.logits(x, plain))
+
+
+def _large_activations(trial: Trial, layout: Layout, outputs: int, columns: int) -> None:
+    """An unscaled code times one of these overflows float16, though the result does not."""
+    weight = layout.draw(trial, outputs, columns)
+    matrix, plain = trial.kernels.pack(weight), trial.reference.pack(weight)
+    for rows in 1, 45, 200:
+        x = trial.activations(rows, columns)
+        x[:, 3], x[:, 4], x[:, -1] = 14_500, 20_000, -15_000
+        trial.close(trial.kernels.linear(x, matrix), trial.reference.linear(x, plain))
+
+
+def _lora(trial: Trial, rows: int, rank: int, outputs: int, columns: int) -> None:
+    bank = LoraBank(
+        trial.activations(3, rank, columns, scale=columns**-0.5),
+        trial.activations(3, outputs, rank, scale=rank**-0.5),
+    )
+    ids = trial.indices(trial.integers(4, rows) - 1)
+    ids[0], ids[-2:] = -1, 2
+    x, before = trial.activations(rows, columns), trial.activations(rows, outputs)
+    x[0] = torch.nan  # a neighbour without an adapter
+    actual, expected = before.clone(), before.clone()
+    trial.kernels.add_lora(actual, x, bank, ids)
+    trial.reference.add_lora(expected, x, bank, ids)
+    trial.close(actual, expected)
+    trial.equal(actual[ids < 0], before[ids < 0])
+
+
+def _route(trial: Trial, count: int, top_k: int) -> None:
+    # Distinct in any type, since the order of ties is not defined.
+    ranks = trial.normal(4, count).argsort(1)
+    logits = (ranks / 16 - 3).to(trial.kernels.device, trial.kernels.activation_dtype)
+    logits[0] = torch.nan
+    for renormalize in False, True:
+        ids, weights = trial.kernels.route(logits, top_k, renormalize)
+        expected_ids, expected_weights = trial.reference.route(logits, top_k, renormalize)
+        trial.equal(ids, ids.clamp(0, count - 1))
+        trial.equal(ids[1:], expected_ids[1:])
+        trial.close(weights[1:], expected_weights[1:])
+
+
+def _experts(
+    trial: Trial, layout: Layout, rows: Sequence[int], count: int, hidden: int, width: int
+) -> None:
+    gate_up = [layout.draw(trial, 2 * width, hidden) for _ in range(count)]
+    down = [layout.draw(trial, hidden, width) for _ in range(count)]
+    packed = trial.kernels.pack_experts(gate_up), trial.kernels.pack_experts(down)
+    plain = trial.reference.pack_experts(gate_up), trial.reference.pack_experts(down)
+    for tokens in rows:
+        x, logits = trial.activations(tokens, hidden), trial.activations(tokens, count)
+        logits[:, 1], logits[:, -1] = -9, 2  # one expert is idle and one is crowded
+        ids, weights = trial.reference.route(logits, 2, True)
+        expected = trial.reference.experts(x, ids, weights, *plain)
+        trial.close(trial.kernels.experts(x, ids, weights, *packed), expected)
+
+
+def checks(tiny: bool) -> dict[str, Check]:
+    layouts = {
+        "dense": Layout("dense"),
+        "int4": Layout("int4", 128),
+        "int4, act-order, groups of 16": Layout("int4", 16, shuffled=True),
+        "int8": Layout("int8"),
+        "fp8": Layout("fp8", 64),
+    }
+    found: dict[str, Check] = {}
+    for name, layout in layouts.items():
+        columns = 3584 if not tiny else 48 if layout.shuffled else 640
+        rows = (2, 257) if tiny else (1, 7, 24, 64, 200, 700)
+        found[f"linear, {name}"] = partial(
+            _linear, layout=layout, rows=rows, outputs=29 if tiny else 4611, columns=columns
+        )
+        side = layout.group_size or 48
+        count, hidden, width = (3, side, side) if tiny else (16, 2048, 768)
+        found[f"experts, {name}"] = partial(
+            _experts,
+            layout=layout,
+            rows=(1, 100, 1500) if not tiny else (1, 70) if name == "dense" else (3,),
+            count=count,
+            hidden=hidden,
+            width=width,
+        )
+    for name in "int4", "int8", "fp8":
+        outputs, columns = (16, 128) if tiny else (5120, 5120)
+        found[f"large activations, {name}"] = partial(
+            _large_activations, layout=layouts[name], outputs=outputs, columns=columns
+        )
+    outputs, columns = (270, 520) if tiny else (6144, 4096)
+    return found | {
+        "lora": partial(_lora, rows=19 if tiny else 700, rank=16, outputs=outputs, columns=columns),
+        "lora, few rows": partial(_lora, rows=3, rank=32, outputs=outputs, columns=columns),
+        "route": partial(_route, count=6 if tiny else 128, top_k=2 if tiny else 8),
+    }

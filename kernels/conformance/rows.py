@@ -1,0 +1,119 @@
+"""Checks of the kernels that treat each row by itself, sampling among them."""
+
+from functools import partial
+from itertools import cycle, islice
+
+import torch
+from torch import Tensor
+
+from shardwell.kernels.conformance.trial import Check, Trial
+from shardwell.kernels.interface import SamplingRows
+from shardwell.kernels.weights import DenseWeight
+
+Setting = tuple[float, int, float, float]  # temperature, top-k, top-p, min-p
+
+# Hot rows spread their mass widely, so that a wrong threshold changes the draw.
+_SETTINGS: list[Setting] = [
+    (5.0, 40, 0.3, 0.0),
+    (0.0, 5, 0.5, 0.1),
+    (1.0, 0, 1.0, 0.0),
+    (9.0, 3, 1.0, 0.0),
+    (4.0, 0, 0.02, 0.0),
+    (2.0, 0, 1.0, 0.4),
+    (0.7, 10**7, 0.9, 0.01),
+    (1e-6, 1, 1e-9, 1.0),
+]
+
+
+def _embed(trial: Trial, width: int) -> None:
+    table = DenseWeight(trial.normal(37, width))
+    ids = trial.indices([100, 136, 99, 137, 0, 118])
+    actual, expected = (k.embed(ids, k.pack(table), 100) for k in (trial.kernels, trial.reference))
+    trial.equal(actual, expected)
+
+
+def _norms(trial: Trial, rows: int, width: int) -> None:
+    x, weight = trial.activations(rows, width), trial.activations(width)
+    x[0, 1] = 14_000  # its square is far beyond float16
+    x[1] *= 1e-3  # so that eps matters
+    trial.close(trial.kernels.rms_norm(x, weight, 1e-5), trial.reference.rms_norm(x, weight, 1e-5))
+    residual = trial.activations(rows, width)
+    summed = residual.clone()
+    expected = trial.reference.add_rms_norm(x, summed, weight, 1e-5)
+    trial.close(trial.kernels.add_rms_norm(x, residual, weight, 1e-5), expected)
+    trial.equal(residual, summed)
+
+
+def _silu_mul(trial: Trial, rows: int, width: int) -> None:
+    x = trial.activations(rows, 2 * width, scale=3)
+    x[0, 0], x[0, 1] = -500, 500
+    trial.close(trial.kernels.silu_mul(x), trial.reference.silu_mul(x))
+
+
+def _finite_rows(trial: Trial, width: int) -> None:
+    for x in trial.activations(5, width), trial.normal(5, width).to(trial.kernels.device):
+        x[0, 0], x[2, -1], x[3, width // 2] = torch.nan, torch.inf, -torch.inf
+        x[4] = torch.finfo(x.dtype).max
+        trial.equal(trial.kernels.finite_rows(x), trial.indices([0, 1, 0, 0, 1]))
+
+
+def _best_tokens(trial: Trial, width: int) -> None:
+    logits = trial.normal(7, width + 3).to(trial.kernels.device)
+    logits[0, width:] = torch.nan  # beyond the width
+    logits[1, [7, 519, width - 1]] = 50
+    logits[2, width - 1], logits[3, 0], logits[4, 9] = torch.nan, torch.inf, -torch.inf
+    logits[5] -= 100
+    logits[6, width - 1 :] = 60
+    for columns in width, 1:
+        expected = trial.reference.best_tokens(logits, columns, 70_001)
+        trial.equal(trial.kernels.best_tokens(logits, columns, 70_001), expected)
+
+
+def _sampling_rows(trial: Trial, settings: list[Setting]) -> SamplingRows:
+    device = trial.kernels.device
+    temperature, top_k, top_p, min_p = torch.tensor(settings, device=device).T.contiguous()
+    keys = trial.integers(2**62, len(settings), dtype=torch.int64) * 4 + 1  # negative ones too
+    return SamplingRows(temperature, top_k.int(), top_p, min_p, keys.to(device))
+
+
+def _same_draws(trial: Trial, logits: Tensor, settings: list[Setting]) -> None:
+    logits, rows = logits.to(trial.kernels.device), _sampling_rows(trial, settings)
+    trial.equal(trial.kernels.sample(logits, rows), trial.reference.sample(logits, rows))
+
+
+def _sample(trial: Trial, rows: int, width: int) -> None:
+    logits = trial.normal(rows, width) * 3
+    logits[:, ::7] = -torch.inf
+    _same_draws(trial, logits, list(islice(cycle(_SETTINGS), rows)))
+
+
+def _sample_ties(trial: Trial, repeats: int) -> None:
+    """Four tokens tie at the boundary, and a fifth falls short by one unit in the last place."""
+    logits = torch.full((2 * repeats, 100), -torch.inf)
+    logits[:, 3], logits[:, 10:90:20], logits[:, 40:48] = 0, -1, -1 - 2**-23
+    _same_draws(trial, logits, [(50.0, 2, 1.0, 0.0), (50.0, 0, 0.2, 0.0)] * repeats)
+
+
+def _sample_broken(trial: Trial, width: int) -> None:
+    logits = trial.normal(4, width).to(trial.kernels.device)
+    logits[0], logits[1], logits[2, 5] = torch.nan, torch.nan, torch.inf
+    rows = _sampling_rows(trial, _SETTINGS[:3] + _SETTINGS[2:3])
+    tokens = trial.kernels.sample(logits, rows)
+    trial.equal(tokens, tokens.clamp(0, width - 1))
+    trial.equal(tokens[3:], trial.reference.sample(logits, rows)[3:])
+
+
+def checks(tiny: bool) -> dict[str, Check]:
+    rows, hidden, vocabulary = (3, 1100, 4201) if tiny else (300, 5120, 151_665)
+    return {
+        "embed": partial(_embed, width=hidden),
+        "norms": partial(_norms, rows=rows, width=hidden),
+        "norms, narrow": partial(_norms, rows=rows, width=24),
+        "silu_mul": partial(_silu_mul, rows=rows, width=hidden + 3),
+        "finite_rows": partial(_finite_rows, width=vocabulary),
+        "best_tokens": partial(_best_tokens, width=vocabulary),
+        "sample": partial(_sample, rows=8 if tiny else 64, width=301 if tiny else vocabulary),
+        "sample, one row": partial(_sample, rows=1, width=vocabulary),
+        "sample, ties": partial(_sample_ties, repeats=3 if tiny else 100),
+        "sample, NaN": partial(_sample_broken, width=301 if tiny else vocabulary),
+    }
