@@ -1,0 +1,205 @@
+"""The Python face of a deployment: generate, chat and stream, from any thread or event loop."""
+
+import asyncio
+import concurrent.futures
+from collections.abc import AsyncGenerator, Coroutine, Generator, Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Literal, TypedDict, TypeVar, Unpack
+
+from shardwell.cluster.client.batch import Batch, Conversation, Params, Prompt, progress_bar
+from shardwell.cluster.client.outputs import CompletionOutput, RequestOutput, completion_output
+from shardwell.cluster.errors import DeploymentError
+from shardwell.cluster.protocol import Backend
+from shardwell.cluster.status import Status
+from shardwell.cluster.text.frontend import Frontend
+from shardwell.cluster.text.generation import Generation
+from shardwell.cluster.text.params import SamplingParams
+from shardwell.cluster.text.validation import invalid
+
+T = TypeVar("T")
+
+_POLL_S = 0.5  # a stopped loop completes no futures, so waiters look at it now and then
+_CLOSED = "This handle is closed. Make a new one with LLM(...) or connect(...)."
+
+
+class ChatOptions(TypedDict, total=False):
+    """As in the body of ``/v1/chat/completions``."""
+
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any]
+    parallel_tool_calls: bool
+    add_generation_prompt: bool
+    continue_final_message: bool
+    add_special_tokens: bool
+    reasoning_effort: str | None
+    chat_template_kwargs: Mapping[str, Any] | None
+
+
+class Handle:
+    """``loop`` runs in another thread and owns ``backend``.
+
+    Everywhere, ``model`` names a LoRA adapter, and Ctrl-C or cancellation aborts the call's
+    requests. Work on the loop never refers to the handle, so only callers keep it alive.
+    """
+
+    def __init__(self, backend: Backend, loop: asyncio.AbstractEventLoop) -> None:
+        self._frontend = Frontend(backend)
+        self._loop = loop
+
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: Params = None,
+        *,
+        model: str | None = None,
+        use_tqdm: bool = True,
+        raise_on_error: bool = True,
+    ) -> list[RequestOutput]:
+        """Complete any number of prompts. Results come in the prompts' order.
+
+        With ``raise_on_error=False``, a request that fails alone gets an output with ``error`` set
+        and the rest of the batch goes on.
+        """
+        return self._run(Batch(prompts, sampling_params, model), use_tqdm, raise_on_error)
+
+    async def agenerate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: Params = None,
+        *,
+        model: str | None = None,
+        use_tqdm: bool = False,
+        raise_on_error: bool = True,
+    ) -> list[RequestOutput]:
+        return await self._arun(Batch(prompts, sampling_params, model), use_tqdm, raise_on_error)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        model: str | None = None,
+        use_tqdm: bool = True,
+        raise_on_error: bool = True,
+        **options: Unpack[ChatOptions],
+    ) -> list[RequestOutput]:
+        """Like ``generate``, for one conversation or a list of them."""
+        return self._run(Batch(messages, sampling_params, model, options), use_tqdm, raise_on_error)
+
+    async def achat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        model: str | None = None,
+        use_tqdm: bool = False,
+        raise_on_error: bool = True,
+        **options: Unpack[ChatOptions],
+    ) -> list[RequestOutput]:
+        batch = Batch(messages, sampling_params, model, options)
+        return await self._arun(batch, use_tqdm, raise_on_error)
+
+    def stream(
+        self,
+        prompt: Prompt | Conversation,
+        sampling_params: SamplingParams | None = None,
+        *,
+        model: str | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> Generator[CompletionOutput, None, None]:
+        """Yield the answer to a prompt or a list of messages as it grows. Dropping it aborts."""
+        generation = self._call(_one(prompt, sampling_params, model, options).open(self._frontend))
+        try:
+            while (output := self._call(_next_output(generation))) is not None:
+                yield output
+        finally:
+            self._abort(generation)
+
+    async def astream(
+        self,
+        prompt: Prompt | Conversation,
+        sampling_params: SamplingParams | None = None,
+        *,
+        model: str | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> AsyncGenerator[CompletionOutput, None]:
+        batch = _one(prompt, sampling_params, model, options)
+        generation = await self._acall(batch.open(self._frontend))
+        try:
+            while (output := await self._acall(_next_output(generation))) is not None:
+                yield output
+        finally:
+            self._abort(generation)
+
+    def status(self) -> Status:
+        return self._call(self._frontend.backend.status())
+
+    async def astatus(self) -> Status:
+        return await self._acall(self._frontend.backend.status())
+
+    def _preload(self) -> None:
+        """Start loading the tokenizer. A failure shows at the first request, which tries again."""
+        self._submit(self._frontend.maker())
+
+    def _run(self, batch: Batch, show: bool, raise_on_error: bool) -> list[RequestOutput]:
+        with progress_bar(len(batch.items), show) as advance:
+            return self._call(batch.run(self._frontend, raise_on_error, advance))
+
+    async def _arun(self, batch: Batch, show: bool, raise_on_error: bool) -> list[RequestOutput]:
+        with progress_bar(len(batch.items), show) as advance:
+            return await self._acall(batch.run(self._frontend, raise_on_error, advance))
+
+    def _call(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run ``work`` on the loop and wait for it."""
+        future = self._submit(work)
+        try:
+            while not future.done() and self._loop.is_running():
+                with suppress(TimeoutError, concurrent.futures.CancelledError):
+                    future.exception(_POLL_S)
+            if future.cancelled() or not future.done():
+                raise DeploymentError(_CLOSED)
+            return future.result()
+        finally:
+            if not self._loop.is_closed():
+                future.cancel()
+            del future  # or an error's traceback would hold the handle in a cycle
+
+    async def _acall(self, work: Coroutine[Any, Any, T]) -> T:
+        future = asyncio.wrap_future(self._submit(work))
+        try:
+            while not future.done() and self._loop.is_running():
+                await asyncio.wait([future], timeout=_POLL_S)
+            if future.cancelled() or not future.done():
+                raise DeploymentError(_CLOSED)
+            return future.result()
+        finally:
+            if not self._loop.is_closed():
+                future.cancel()
+            del future
+
+    def _submit(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+        if not self._loop.is_running():
+            work.close()
+            raise DeploymentError(_CLOSED)
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def _abort(self, generation: Generation) -> None:
+        with suppress(RuntimeError):  # the loop is closed, and its requests with it
+            self._loop.call_soon_threadsafe(generation.close)
+
+
+def _one(
+    prompt: Any, params: SamplingParams | None, model: str | None, options: Mapping[str, Any]
+) -> Batch:
+    if isinstance(prompt, list | tuple):
+        return Batch([prompt], params, model, options)
+    if options:
+        raise invalid(next(iter(options)), "it needs a list of messages, not a plain prompt.")
+    return Batch([prompt], params, model)
+
+
+async def _next_output(generation: Generation) -> CompletionOutput | None:
+    piece = await anext(generation, None)
+    if piece is not None and piece.error is not None:
+        raise piece.error
+    return piece and completion_output(generation, piece)

@@ -1,0 +1,45 @@
+"""What a checkpoint says about generating from it."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shardwell.cluster.errors import InvalidRequestError
+from shardwell.cluster.text.params import SamplingParams
+from shardwell.cluster.text.validation import checked
+from shardwell.workers.errors import CheckpointError
+
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True)
+class GenerationDefaults:
+    sampling: SamplingParams
+    eos_ids: frozenset[int]
+
+
+def read_defaults(folder: Path) -> GenerationDefaults:
+    generation = _read(folder / "generation_config.json")
+    eos = generation.get("eos_token_id")
+    if eos is None:
+        eos = _read(folder / "config.json").get("eos_token_id")
+    given = {key: generation.get(key) for key in _SAMPLING_KEYS}
+    try:
+        sampling = checked(given | {"max_tokens": generation.get("max_new_tokens")}, SamplingParams)
+        eos_ids = checked([eos] if isinstance(eos, int) else eos or [], list[int], "eos_token_id")
+    except InvalidRequestError as error:
+        raise CheckpointError(f"Correct generation_config.json in {folder}. {error}") from None
+    return GenerationDefaults(sampling, frozenset(eos_ids))
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        return {}
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} must hold a JSON object.")
+    return content

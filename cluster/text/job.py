@@ -1,0 +1,217 @@
+"""Turns a prompt or a conversation into a request that is safe to run."""
+
+import hashlib
+import secrets
+from dataclasses import dataclass
+from typing import TypeVar
+
+from msgspec import UNSET, structs
+
+from shardwell.cluster.errors import UnknownModelError
+from shardwell.cluster.protocol import Request, ServedModel
+from shardwell.cluster.text import limits
+from shardwell.cluster.text.chat import Chat
+from shardwell.cluster.text.defaults import GenerationDefaults
+from shardwell.cluster.text.grammar import ToolUse, build_constraint
+from shardwell.cluster.text.params import SamplingParams
+from shardwell.cluster.text.reasoning import Thinking
+from shardwell.cluster.text.template import ChatTemplate
+from shardwell.cluster.text.tokenizer import Tokenizer, TooManyTokens
+from shardwell.cluster.text.validation import check_token_ids, invalid
+from shardwell.workers.protocol import Sampling
+
+T = TypeVar("T")
+
+_COMPLETION_TOKENS = 16  # OpenAI's default
+_COLDEST = 1e-5  # below this a temperature means greedy, and dividing by it risks overflow
+
+
+@dataclass(frozen=True)
+class Job:
+    """One prompt, ready to be run ``params.n`` times."""
+
+    model: ServedModel
+    tokenizer: Tokenizer
+    params: SamplingParams
+    request: Request
+    text: str | None  # of the prompt, unless it came as ids or was truncated
+    thinking: Thinking
+    tools: ToolUse | None
+
+    def sibling(self, index: int) -> Request:
+        """The request for choice ``index``. Choice 0 draws as it would with ``n=1``."""
+        if index == 0:
+            return self.request
+        # Hashed, so that seeds 1 and 2 share no choices.
+        digest = hashlib.blake2b(f"{self.request.sampling.seed}/{index}".encode(), digest_size=8)
+        seed = int.from_bytes(digest.digest(), signed=True)
+        sampling = structs.replace(self.request.sampling, seed=seed, prompt_logprobs=None)
+        return structs.replace(self.request, sampling=sampling)
+
+
+@dataclass(frozen=True)
+class JobMaker:
+    """Its methods can be slow for large inputs, and are safe to call from any thread."""
+
+    model: ServedModel
+    tokenizer: Tokenizer
+    template: ChatTemplate
+    defaults: GenerationDefaults
+
+    def adapter(self, name: str | None) -> str | None:
+        """The digest of the adapter that a request's ``model`` names; None for the base model."""
+        if not name or name == self.model.name:
+            return None
+        if name not in self.model.adapters:
+            served = ", ".join(map(repr, [self.model.name, *self.model.adapters]))
+            raise UnknownModelError(
+                f"The model {name[:200]!r} does not exist. Served here: {served}.", "model"
+            )
+        return self.model.adapters[name]
+
+    def completion(
+        self,
+        prompt: str | list[int],
+        params: SamplingParams,
+        model: str | None,
+        add_special_tokens: bool = True,
+    ) -> Job:
+        return self._job(prompt, add_special_tokens, params, self.adapter(model), "prompt")
+
+    def chat(self, chat: Chat, params: SamplingParams, model: str | None) -> Job:
+        adapter = self.adapter(model)
+        functions = chat.callable_functions()
+        rendered = self.template.render(chat)
+        tools = None
+        if rendered.syntax is not None:
+            tools = ToolUse(rendered.syntax, functions, chat.must_call, chat.may_call_several)
+        if params.max_tokens is UNSET:
+            params = structs.replace(params, max_tokens=None)
+        special = chat.add_special_tokens
+        return self._job(
+            rendered.text, special, params, adapter, "messages", rendered.thinking, tools
+        )
+
+    def tokenize(self, text: str, add_special_tokens: bool, field: str) -> list[int]:
+        """Also for a text that is too long to be a prompt."""
+        limit = max(limits.MAX_TOKENIZED, self.model.max_model_len)
+        try:
+            return self.tokenizer.encode(
+                text, add_special_tokens=add_special_tokens, limit=limit, field=field
+            )
+        except TooManyTokens as error:
+            problem = f"it has about {error.estimate} tokens; at most {limit} can be tokenized."
+            raise invalid(field, problem) from None
+
+    def _job(
+        self,
+        prompt: str | list[int],
+        add_special_tokens: bool,
+        params: SamplingParams,
+        adapter: str | None,
+        field: str,
+        thinking: Thinking = Thinking.NEVER,
+        tools: ToolUse | None = None,
+    ) -> Job:
+        whole = self._prompt_ids(prompt, add_special_tokens, params, field)
+        ids = self._truncated(whole, params)
+        max_tokens = self._max_tokens(len(ids), params, field)
+        sampling = self._sampling(params)
+        constraint = build_constraint(params.structured_outputs, tools, thinking, self.tokenizer)
+        if constraint is not None and (params.ignore_eos or params.min_tokens):
+            raise invalid(
+                "ignore_eos" if params.ignore_eos else "min_tokens",
+                "structured output and enforced tool calls must be free to end.",
+            )
+        request = Request(ids, sampling, max_tokens, adapter, constraint)
+        text = prompt if isinstance(prompt, str) and len(ids) == len(whole) else None
+        return Job(self.model, self.tokenizer, params, request, text, thinking, tools)
+
+    def _prompt_ids(
+        self, prompt: str | list[int], special: bool, params: SamplingParams, field: str
+    ) -> list[int]:
+        limit = self.model.max_model_len
+        if not isinstance(prompt, str):
+            ids = prompt
+        elif params.truncate_prompt_tokens is not None:
+            ids = self.tokenize(prompt, special, field)
+        else:
+            try:
+                ids = self.tokenizer.encode(
+                    prompt, add_special_tokens=special, limit=limit, field=field
+                )
+            except TooManyTokens as error:
+                problem = self._too_long(f"the prompt has about {error.estimate} tokens")
+                raise invalid(field, problem) from None
+        if not ids:
+            raise invalid(field, "it is empty; the model needs at least one token.")
+        check_token_ids(ids, self.model.vocab_size, field)
+        return ids
+
+    def _truncated(self, ids: list[int], params: SamplingParams) -> list[int]:
+        keep = params.truncate_prompt_tokens
+        if keep == 0:
+            raise invalid("truncate_prompt_tokens", "it must be positive, or -1 for all that fits.")
+        if keep == -1:
+            wanted = params.max_tokens if isinstance(params.max_tokens, int) else 1
+            keep = max(1, self.model.max_model_len - wanted)
+        return ids if keep is None or keep >= len(ids) else ids[-keep:]
+
+    def _max_tokens(self, prompt_len: int, params: SamplingParams, field: str) -> int:
+        room = self.model.max_model_len - prompt_len
+        wanted = params.max_tokens
+        if room < (0 if wanted == 0 else 1):
+            raise invalid(field, self._too_long(f"the prompt has {prompt_len} tokens"))
+        if not isinstance(wanted, int):
+            default = _COMPLETION_TOKENS if wanted is UNSET else self.defaults.sampling.max_tokens
+            wanted = min(room, max(default or room, params.min_tokens))
+        if wanted > room:
+            asked = f"{prompt_len} in the prompt and {wanted} for the answer"
+            raise invalid(
+                "max_tokens",
+                self._too_long(f"{prompt_len + wanted} tokens were requested: {asked}"),
+            )
+        if params.min_tokens > wanted:
+            raise invalid("min_tokens", f"{params.min_tokens} is more than max_tokens, {wanted}.")
+        return wanted
+
+    def _too_long(self, fact: str) -> str:
+        # LangChain and LiteLLM recognise this error by OpenAI's opening words.
+        return (
+            f"This model's maximum context length is {self.model.max_model_len} tokens, answer "
+            f"included, but {fact}. Send or ask for fewer, or raise max_model_len."
+        )
+
+    def _sampling(self, params: SamplingParams) -> Sampling:
+        vocab_size, defaults = self.model.vocab_size, self.defaults.sampling
+        check_token_ids(params.logit_bias, vocab_size, "logit_bias")
+        check_token_ids(params.stop_token_ids, vocab_size, "stop_token_ids")
+        seed = secrets.randbits(63) if params.seed is None else params.seed
+        if not -(1 << 63) <= seed < 1 << 64:
+            raise invalid("seed", "it must fit in 64 bits.")
+        stop_ids = set(params.stop_token_ids or ())
+        if not params.ignore_eos:
+            eos_ids = {*self.defaults.eos_ids, self.tokenizer.eos_id}
+            stop_ids.update(i for i in eos_ids if i is not None and 0 <= i < vocab_size)
+        temperature = _first(params.temperature, defaults.temperature, 1.0)
+        top_k = _first(params.top_k, defaults.top_k, 0)
+        top_p = _first(params.top_p, defaults.top_p, 1.0)
+        return Sampling(
+            seed=seed,
+            temperature=temperature if temperature >= _COLDEST else 0.0,
+            top_k=top_k if 0 < top_k < vocab_size else 0,
+            top_p=max(top_p, 1e-9),  # 0 keeps the best token
+            min_p=_first(params.min_p, defaults.min_p, 0.0),
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            repetition_penalty=_first(params.repetition_penalty, defaults.repetition_penalty, 1.0),
+            logit_bias=params.logit_bias or {},
+            stop_token_ids=tuple(sorted(stop_ids)),
+            min_tokens=params.min_tokens,
+            logprobs=params.logprobs,
+            prompt_logprobs=params.prompt_logprobs,
+        )
+
+
+def _first(asked: T | None, default: T | None, neutral: T) -> T:
+    return asked if asked is not None else default if default is not None else neutral

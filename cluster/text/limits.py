@@ -1,0 +1,15 @@
+"""Bounds on one request, set above what real clients send. docs/api.md lists them."""
+
+MAX_BODY_BYTES = 32 << 20
+MAX_N = 128
+MAX_CHOICES = 4096  # prompts times n, in one HTTP request
+MAX_LOGPROBS = 20
+MAX_STOPS = 64
+MAX_STOP_CHARS = 1024
+MAX_STOP_TOKEN_IDS = 256
+MAX_LOGIT_BIASES = 4096
+MAX_MESSAGES = 16_384
+MAX_TOOLS = 512
+MAX_SCHEMA_DEPTH = 64  # nested JSON objects and arrays
+MAX_GRAMMAR_CHARS = 1 << 20
+MAX_TOKENIZED = 1 << 21  # tokens in a text that is only counted, or is about to be truncated

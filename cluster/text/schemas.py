@@ -1,0 +1,75 @@
+"""JSON schemas from requests: bounded, and combined without breaking their references."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from shardwell.cluster.text import limits
+from shardwell.cluster.text.chat import Function
+from shardwell.cluster.text.validation import invalid
+
+Schema = dict[str, Any]
+
+_NO_ARGUMENTS: Schema = {"type": "object", "additionalProperties": False}
+_DATA_KEYWORDS = ("const", "enum", "default", "examples")
+_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+
+
+def read_schema(given: Any, field: str) -> Schema:
+    if isinstance(given, str):
+        try:
+            given = msgspec.json.decode(given)
+        except (ValueError, RecursionError) as error:
+            raise invalid(field, f"the schema is not valid JSON: {error}.") from None
+    if not isinstance(given, dict):
+        raise invalid(field, "the schema must be a JSON object.")
+    level: list[Any] = [given]
+    for _ in range(limits.MAX_SCHEMA_DEPTH):
+        level = [
+            child
+            for node in level
+            for child in (node.values() if isinstance(node, dict) else node)
+            if isinstance(child, dict | list | tuple)
+        ]
+        if not level:
+            return given
+    raise invalid(field, f"the schema is nested deeper than {limits.MAX_SCHEMA_DEPTH} levels.")
+
+
+def call_schema(functions: Sequence[Function], arguments_key: str) -> Schema:
+    """A call of any one of the functions, with its name first."""
+    options = []
+    for function in functions:
+        given = read_schema(function.parameters or _NO_ARGUMENTS, "tools")
+        arguments = _moved({"type": "object"} | given, f"#/properties/{arguments_key}")
+        options.append(
+            {
+                "type": "object",
+                "properties": {"name": {"const": function.name}, arguments_key: arguments},
+                "required": ["name", arguments_key],
+                "additionalProperties": False,
+            }
+        )
+    return any_of(options)
+
+
+def any_of(schemas: Sequence[Schema]) -> Schema:
+    return {"anyOf": [_moved(schema, f"#/anyOf/{i}") for i, schema in enumerate(schemas)]}
+
+
+def _moved(node: Any, root: str) -> Any:
+    """The schema with its local references pointing below ``root``, where it now stands."""
+    if isinstance(node, list | tuple):
+        return [_moved(child, root) for child in node]
+    if not isinstance(node, dict):
+        return node
+    moved = {}
+    for key, value in node.items():
+        if key == "$ref" and isinstance(value, str) and (value == "#" or value.startswith("#/")):
+            moved[key] = root + value[1:]
+        elif key in _NAMED_SCHEMAS and isinstance(value, dict):
+            moved[key] = {name: _moved(child, root) for name, child in value.items()}
+        elif key not in ("$id", "$schema"):
+            moved[key] = value if key in _DATA_KEYWORDS else _moved(value, root)
+    return moved

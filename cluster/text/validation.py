@@ -1,0 +1,55 @@
+"""Turns untrusted values into typed records, or into an error that names the field."""
+
+import re
+from typing import Any, TypeVar
+
+import msgspec
+
+from shardwell.cluster.errors import InvalidRequestError
+
+T = TypeVar("T")
+
+_LOCATED = re.compile(r"(.*?)(?: - at (?:`key` in )?`\$\.?([^`]*)`)?", re.DOTALL)
+_NAMED = re.compile(r"(?:missing required|unknown) field `([^`]*)`")
+
+
+def invalid(field: str, problem: str) -> InvalidRequestError:
+    return InvalidRequestError(f"{field}: {problem}", field)
+
+
+def checked(value: Any, kind: type[T], field: str = "") -> T:
+    """Convert JSON-like data to ``kind``. ``field`` is where the value stands in the request."""
+    try:
+        return msgspec.convert(value, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        located = _LOCATED.fullmatch(str(error))
+        assert located is not None
+        problem, path = located.groups("")
+        named = _NAMED.search(problem)
+        parts = (field, path, named[1] if named else "")
+        where = ".".join(filter(None, parts)).replace(".[", "[").replace("[...]", "")
+        raise invalid(where or "body", f"{problem}.") from None
+
+
+def plain(value: Any, field: str) -> Any:
+    """A Python caller's value as JSON-like data: arrays become lists, pydantic models dicts."""
+    try:
+        return msgspec.to_builtins(value, enc_hook=_unwrap)
+    except (TypeError, RecursionError, UnicodeError) as error:
+        raise invalid(field, f"{error}.") from None
+
+
+def _unwrap(value: Any) -> Any:
+    if isinstance(value, type) and hasattr(value, "model_json_schema"):
+        return value.model_json_schema()
+    if hasattr(value, "model_dump"):
+        return value.model_dump(exclude_none=True)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"a value of type {type(value).__name__} cannot be used here")
+
+
+def check_token_ids(ids: Any, vocab_size: int, field: str) -> None:
+    if ids and not (min(ids) >= 0 and max(ids) < vocab_size):
+        wrong = next(token for token in ids if not 0 <= token < vocab_size)
+        raise invalid(field, f"token id {wrong} is outside the vocabulary, 0 to {vocab_size - 1}.")
