@@ -15,6 +15,7 @@ class QuantSpec:
     block_rows: int = 1  # output rows that share a scale; 0 is all of them
     symmetric: bool = False  # zero points need not be stored
     zero_offset: int = 0  # what to add to a stored zero point
+    zero_borrows: bool = False  # the offset was taken from packed words, not from each zero
     act_order: bool = False  # a group's columns are scattered
     # Patterns for the modules that stay in 16 bits. They serve the memory estimate and dummy
     # weights; loading a checkpoint goes by the tensors that it holds.

@@ -78,6 +78,7 @@ def read(matrix: MatrixReader) -> Piece:
         return matrix.dense()
     scales = matrix.scales("weight_scale")
     if matrix.quant.symmetric:
+        matrix.skip("weight_zero_point")
         zeros = scales.new_full(scales.shape, half)
     elif matrix.holds("weight_zero_point", "int32"):
         packed = matrix.tensor("weight_zero_point", (matrix.words(out), matrix.num_groups), "int32")

@@ -34,6 +34,7 @@ def describe(config: Fields) -> QuantSpec:
         max(0, config.count("group_size", 128, least=-1)),
         symmetric=config.flag("sym", True),
         zero_offset=1 if version == "gptq" else 0,  # the first format stores each zero minus one
+        zero_borrows="gptqmodel" in str(config.get("meta")),
         act_order=config.flag("desc_act"),
         skipped=skipped,
     )
@@ -46,10 +47,11 @@ def read(matrix: MatrixReader) -> Piece:
     count = matrix.num_groups
     weight = matrix.tensor("qweight", (matrix.words(width), out), "int32")
     zeros = matrix.tensor("qzeros", (count, matrix.words(out)), "int32")
-    points = matrix.unpack(zeros, range(count), matrix.rows).T.short()
-    if matrix.quant.zero_offset:
-        # A zero point of 0 is stored as -1, whose low bits are all ones.
-        points = (points + matrix.quant.zero_offset) % (1 << matrix.quant.bits)
+    # A zero point of 0, less one, wraps around. GPTQModel lets it borrow from its neighbour too.
+    offset, top = matrix.quant.zero_offset, (1 << matrix.quant.bits) - 1
+    if matrix.quant.zero_borrows:
+        zeros, offset = zeros + offset * (0xFFFFFFFF // top), 0
+    points = (matrix.unpack(zeros, range(count), matrix.rows).T.short() + offset) & top
     return matrix.quantized(
         codes=matrix.unpack(weight.T, matrix.rows, matrix.columns),
         scales=matrix.take(matrix.tensor("scales", (count, out)).T, matrix.rows),

@@ -1,0 +1,94 @@
+"""Tensor-parallel layers. Each holds one rank's part of a matrix, already packed.
+
+A column-parallel layer feeds a row-parallel one with no communication between them, so a block
+needs two all-reduces: one after attention and one after the MLP. Calling a layer runs kernels
+and collectives and nothing else, which is what lets a pass be captured.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from shardwell.kernels.interface import Batch, Kernels, LoraBank
+from shardwell.kernels.weights import Weight
+from shardwell.parallel.group import Link
+
+AnyKernels = Kernels[Any, Any, Any]
+
+
+class Linear:
+    """A matrix that needs no communication, with the adapters that each row may choose from."""
+
+    def __init__(self, kernels: AnyKernels, weight: Weight, bias: Tensor | None = None) -> None:
+        self.kernels = kernels
+        self.matrix = kernels.pack(weight)
+        self.bias = None if bias is None else bias.to(kernels.device, kernels.activation_dtype)
+        self.lora: LoraBank | None = None
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        y = self.kernels.linear(x, self.matrix, self.bias)
+        if self.lora is not None:
+            self.kernels.add_lora(y, x, self.lora, batch.adapter_ids)
+        return y
+
+
+class ColumnParallelLinear(Linear):
+    """Takes the whole input and gives this rank's columns of the output."""
+
+
+class RowParallelLinear(Linear):
+    """Takes this rank's columns of the input and gives the whole output.
+
+    Only one rank may be given the bias, since the ranks' results are summed.
+    """
+
+    def __init__(
+        self, kernels: AnyKernels, link: Link, weight: Weight, bias: Tensor | None = None
+    ) -> None:
+        super().__init__(kernels, weight, bias)
+        self.link = link
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        y = super().__call__(x, batch)
+        self.link.group.all_reduce(y)
+        return y
+
+
+class ParallelExperts:
+    """Every expert's MLP, each cut along its width like a dense one.
+
+    All ranks then do the same amount of work whichever experts are popular, and no tokens travel.
+    """
+
+    def __init__(
+        self, kernels: AnyKernels, link: Link, gate_up: Sequence[Weight], down: Sequence[Weight]
+    ) -> None:
+        self.kernels = kernels
+        self.link = link
+        self.gate_up = kernels.pack_experts(gate_up)
+        self.down = kernels.pack_experts(down)
+
+    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        y = self.kernels.experts(x, ids, weights, self.gate_up, self.down)
+        self.link.group.all_reduce(y)
+        return y
+
+
+class VocabParallel:
+    """The rows of an embedding, an output head, or both, for the token ids from ``first_id``."""
+
+    def __init__(self, kernels: AnyKernels, link: Link, weight: Weight, first_id: int) -> None:
+        self.kernels = kernels
+        self.link = link
+        self.matrix = kernels.pack(weight)
+        self.first_id = first_id
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        x = self.kernels.embed(token_ids, self.matrix, self.first_id)
+        self.link.group.all_reduce(x)
+        return x
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """This rank's columns only: the sampler decides how much of them to exchange."""
+        return self.kernels.logits(hidden, self.matrix)

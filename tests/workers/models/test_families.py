@@ -1,0 +1,97 @@
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from shardwell.kernels.interface import Kernels
+from shardwell.parallel.group import SoloGroup
+from shardwell.workers.checkpoint.source import fetch_weights, locate
+from shardwell.workers.models.families import FAMILIES
+from tests.support import checkpoints
+from tests.support.checkpoints import SMOL, tiny_checkpoint
+from tests.support.ranks import (
+    Ranks,
+    assert_same_logprobs,
+    prefill_batch,
+    prompt,
+    reference_logprobs,
+    reference_model,
+)
+
+VARIANTS = {
+    "14 query over 2 KV heads": ("qwen2", {"num_attention_heads": 14, "head_dim": 8}),
+    "no shared KV heads": ("llama", {"num_key_value_heads": 6}),
+    "one KV head": ("llama", {"num_key_value_heads": 1}),
+    "tied": ("llama", {"tie_word_embeddings": True}),
+    "all biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "odd width": ("llama", {"intermediate_size": 23}),
+    "upper window": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
+    ),
+    "qwen3 biases": ("qwen3", {"attention_bias": True}),
+    "some dense layers": ("qwen3_moe", {"mlp_only_layers": [0], "norm_topk_prob": True}),
+    "sparse step": (
+        "qwen3_moe",
+        {"decoder_sparse_step": 2, "use_sliding_window": True, "sliding_window": 8},
+    ),
+    "no window": ("mistral", {"sliding_window": None}),
+    "partial rotation": ("phi3", {"partial_rotary_factor": 0.75, "sliding_window": 9}),
+}
+CASES = {family: (family, {}) for family in checkpoints.FAMILIES} | VARIANTS
+
+
+def test_every_family_has_a_tiny_checkpoint():
+    assert {family.model_type for family in FAMILIES} == set(checkpoints.FAMILIES)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_matches_transformers_at_tp_1_2_and_3(case):
+    family, overrides = CASES[case]
+    folder = tiny_checkpoint(family, **overrides)
+    expected = reference_logprobs(reference_model(folder), prompt())
+    for size in (1, 2, 3):
+        assert_same_logprobs(Ranks(folder, size).logprobs(prompt()), expected)
+
+
+@pytest.mark.parametrize("size", [5, 14])
+def test_any_tp_size_up_to_the_query_heads(size):
+    folder = tiny_checkpoint("qwen2", num_attention_heads=14, head_dim=8)
+    expected = reference_logprobs(reference_model(folder), prompt())
+    assert_same_logprobs(Ranks(folder, size).logprobs(prompt()), expected)
+
+
+def test_smollm2_matches_transformers():
+    folder = fetch_weights(locate(SMOL), lambda *_: None)
+    tokens = prompt(12, vocab_size=49152)
+    expected = reference_logprobs(reference_model(folder), tokens)
+    for size in (1, 2, 3):
+        assert_same_logprobs(Ranks(folder, size).logprobs(tokens), expected)
+
+
+def test_tiny_weights_are_strong_enough_to_expose_a_wrong_table():
+    folder = tiny_checkpoint()
+    right = Ranks(folder).logprobs(prompt())
+    wrong = Ranks(folder, rope_scaling={"type": "linear", "factor": 1.1}).logprobs(prompt())
+    assert (right - wrong).abs().max() > 0.5
+
+
+@pytest.mark.parametrize("family", ["glm4", "qwen3_moe"])
+def test_a_pass_is_kernels_and_two_all_reduces_for_each_block(family):
+    class Recorder(SoloGroup):
+        reductions = 0
+
+        def all_reduce(self, x):
+            self.reductions += 1
+
+    class NoArithmetic(TorchDispatchMode):
+        def __torch_dispatch__(self, func, *args, **kwargs):
+            pytest.fail(f"{func} ran outside a kernel, and a captured pass would skip it")
+
+    (model,) = Ranks(tiny_checkpoint(family)).models
+    model.embedding.link.group = group = Recorder()
+    batch, caches, x = prefill_batch([prompt()]), model.allocate_caches(4), torch.zeros(1)
+    for name in Kernels.__abstractmethods__:
+        setattr(model.kernels, name, lambda *_, name=name: (x, x) if name == "route" else x)
+    with NoArithmetic():
+        model.logits(model.forward(batch, caches))
+    assert group.reductions == 1 + 2 * len(model.blocks)  # and one for the embedding

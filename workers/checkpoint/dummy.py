@@ -1,0 +1,62 @@
+"""Random weights of the right shape and format, for ``load_format: dummy``."""
+
+import math
+import zlib
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from shardwell.workers.checkpoint.matrices import Piece, Quantized, as_tensor, take
+from shardwell.workers.checkpoint.quantization import QuantSpec
+from shardwell.workers.checkpoint.weights import Weights
+from shardwell.workers.models.modules import EMBEDDING, Cut
+
+#: Each row of a matrix is a window onto one random sequence, this much further on than the last.
+_ROW_STRIDE = 17
+
+
+class DummyWeights(Weights):
+    """A matrix costs a copy, not a draw for each element, and is the same at every TP size."""
+
+    def __init__(self, seed: int, dtype: torch.dtype, quant: QuantSpec | None) -> None:
+        self._seed = seed
+        self._dtype = dtype
+        self._quant = quant
+
+    def matrix(self, cut: Cut) -> Piece:
+        quant = self._quant
+        if quant is None or not quant.covers(cut.module):
+            return self.dense(cut)
+        half = 1 << (quant.bits - 1)
+        spread = half / 3
+
+        def encode(normal: Tensor) -> Tensor:
+            if quant.floating:
+                return (normal * spread).to(torch.float8_e4m3fn).view(torch.uint8)
+            return ((normal * spread).round().clamp(1 - half, half - 1) + half).to(torch.uint8)
+
+        groups = as_tensor(cut.columns) // (quant.group_size or cut.shape[1])
+        shape = (len(cut.rows), int(groups[-1]) + 1)
+        scales = torch.full(shape, 1 / (spread * math.sqrt(cut.shape[1])), dtype=self._dtype)
+        zeros = None if quant.floating else torch.full(shape, half, dtype=torch.int16)
+        return Quantized(self._windows(cut, encode), scales, zeros, groups, quant.bits)
+
+    def dense(self, cut: Cut) -> Tensor:
+        return self._windows(cut, lambda normal: (normal * cut.shape[1] ** -0.5).to(self._dtype))
+
+    def vector(self, name: str, size: int) -> Tensor:
+        return self._normal(name, size) * 0.02 + (0 if name.endswith("bias") else 1)
+
+    def stores(self, module: str) -> bool:
+        return module == EMBEDDING
+
+    def _windows(self, cut: Cut, encode: Callable[[Tensor], Tensor]) -> Tensor:
+        sequence = encode(self._normal(cut.module, cut.shape[0] * _ROW_STRIDE + cut.shape[1]))
+        return take(
+            take(sequence.as_strided(cut.shape, (_ROW_STRIDE, 1)), cut.rows), cut.columns, 1
+        )
+
+    def _normal(self, name: str, size: int) -> Tensor:
+        seed = zlib.crc32(f"{self._seed}:{name}".encode())
+        return torch.randn(size, generator=torch.Generator().manual_seed(seed))

@@ -1,0 +1,129 @@
+"""Turns pieces of stored matrices, in any format, into the layouts that kernels take."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from shardwell.kernels.weights import GROUP_ALIGNMENT, DenseWeight, Fp8Weight, IntWeight, Weight
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """The common ground of all formats: a code for each weight and a group for each column."""
+
+    codes: Tensor  # [rows, columns] uint8
+    scales: Tensor  # [rows, groups]
+    zeros: Tensor | None  # [rows, groups] int16; None if the codes are float8
+    groups: Tensor  # [columns] int64, in any order and of any sizes
+    bits: int
+
+    def dequantize(self) -> Tensor:
+        if self.zeros is None:
+            values = self.codes.view(torch.float8_e4m3fn).float()
+        else:
+            values = self.codes.float() - self.zeros[:, self.groups]
+        return values * self.scales[:, self.groups].float()
+
+    def is_like(self, other: "Quantized") -> bool:
+        same_codes = self.bits == other.bits and (self.zeros is None) == (other.zeros is None)
+        return same_codes and torch.equal(self.groups, other.groups)
+
+
+Piece = Tensor | Quantized
+
+
+def take(tensor: Tensor, index: range | Tensor, dim: int = 0) -> Tensor:
+    if isinstance(index, range):
+        return tensor.narrow(dim, index.start, len(index))
+    return tensor.index_select(dim, index)
+
+
+def as_tensor(index: range | Tensor) -> Tensor:
+    return torch.arange(index.start, index.stop) if isinstance(index, range) else index
+
+
+def stack(pieces: Sequence[Piece]) -> Piece:
+    """One matrix of all the pieces' rows, in memory of its own.
+
+    Pieces that are quantised differently cannot share a kernel call, so they become dense.
+    """
+    quantized = [piece for piece in pieces if isinstance(piece, Quantized)]
+    if len(quantized) < len(pieces) or not all(map(quantized[0].is_like, quantized)):
+        return torch.cat([_dense(piece) for piece in pieces])
+    zeros = [piece.zeros for piece in quantized if piece.zeros is not None]
+    return replace(
+        quantized[0],
+        codes=torch.cat([piece.codes for piece in quantized]),
+        scales=torch.cat([piece.scales for piece in quantized]),
+        zeros=torch.cat(zeros) if zeros else None,
+    )
+
+
+def to_weight(piece: Piece) -> Weight:
+    return to_weights([piece])[0]
+
+
+def to_weights(pieces: Sequence[Piece]) -> list[Weight]:
+    """Equal-shaped matrices in one layout and group size, as a stack of experts must be."""
+    quantized = [piece for piece in pieces if isinstance(piece, Quantized)]
+    if len(quantized) < len(pieces):
+        return [DenseWeight(_dense(piece)) for piece in pieces]
+    counts = [piece.groups.bincount() for piece in quantized]
+    size = _group_size(torch.cat(counts), quantized[0].bits)
+    slots = max(int(_slots(count, size).sum()) for count in counts)
+    width = len(quantized[0].groups)
+    in_place = slots * size == width and all((p.groups.diff() >= 0).all() for p in quantized)
+    return [_regroup(piece, size, slots, in_place) for piece in quantized]
+
+
+def _dense(piece: Piece) -> Tensor:
+    return piece.dequantize() if isinstance(piece, Quantized) else piece
+
+
+def _slots(counts: Tensor, size: int) -> Tensor:
+    return (counts + size - 1) // size
+
+
+def _group_size(counts: Tensor, bits: int) -> int:
+    """The uniform group size for groups of ``counts`` columns.
+
+    A shard that cuts through groups, or takes scattered act-order columns, leaves groups of
+    unequal sizes. A small size then repeats scales, and a large one needs more padding.
+    """
+    sizes = counts[counts > 0].unique().tolist()
+    if len(sizes) == 1 and sizes[0] % GROUP_ALIGNMENT == 0:
+        return int(sizes[0])
+
+    def cost(size: int) -> tuple[bool, int]:
+        padded = any(count % size for count in sizes)  # which costs a gather in every product
+        return padded, int(_slots(counts, size).sum()) * (size * bits // 8 + 4)
+
+    return min((GROUP_ALIGNMENT << shift for shift in range(4)), key=cost)
+
+
+def _regroup(piece: Quantized, size: int, slots: int, in_place: bool) -> Weight:
+    """Lay each stored group out over whole slots of ``size`` columns."""
+    counts = piece.groups.bincount()
+    needed = _slots(counts, size)
+    owners = torch.repeat_interleave(needed)
+    owners = torch.cat([owners, owners[-1:].expand(slots - len(owners))])
+    scales = piece.scales[:, owners].contiguous()
+    zeros = None if piece.zeros is None else piece.zeros[:, owners].contiguous()
+    codes, order = piece.codes, None
+    if not in_place:
+        ranked, columns = piece.groups.sort(stable=True)
+        shifts = (needed.cumsum(0) - needed) * size - (counts.cumsum(0) - counts)
+        places = torch.arange(len(columns)) + shifts[ranked]
+        order = torch.zeros(slots * size, dtype=torch.int32)
+        order[places] = columns.int()
+        # Padding reads input 0, and has the code that stands for a weight of 0.
+        if zeros is None:
+            codes = codes.new_zeros(len(codes), slots * size)
+        else:
+            codes = zeros.to(torch.uint8).repeat_interleave(size, dim=1)
+        codes.index_copy_(1, places, piece.codes.index_select(1, columns))
+    if zeros is None:
+        return Fp8Weight(codes.contiguous(), scales.float(), size, order)
+    return IntWeight(codes.contiguous(), scales, zeros, piece.bits, size, order)
