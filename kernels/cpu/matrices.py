@@ -1,0 +1,110 @@
+"""Packs weights into panels (see ``target.Format``) and cuts products with them into tasks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from shardwell.kernels.cpu.launch import Launcher
+from shardwell.kernels.cpu.library import Library, load
+from shardwell.kernels.cpu.memory import Slabs
+from shardwell.kernels.cpu.target import FORMATS, TILE_ROWS, Target
+from shardwell.kernels.cpu.units import matrix_unit
+from shardwell.kernels.weights import DenseWeight, IntWeight, Weight
+
+_BLOCK_BYTES = 256 << 10  # of activations, to stay in the L2 cache while panels stream past
+_TASK_WEIGHTS = 32 << 10  # enough that claiming a task costs nothing, few enough to share out
+
+
+@dataclass(frozen=True)
+class PackedMatrix:
+    """One matrix, or a stack of them for the experts of a layer."""
+
+    data: Tensor  # [matrices, panels, bytes] uint8
+    outputs: int
+    columns: int
+    group_size: int
+    quantized: bool
+    input_order: Tensor | None  # [matrices, columns] int32
+    kernels: Library  # for its format
+    block_rows: int  # rows of activations in one task
+    task_panels: int  # panels in one task; even, because a single row takes them in pairs
+    strips: int  # tasks for one block of rows
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes + (0 if self.input_order is None else self.input_order.nbytes)
+
+
+def format_name(dtype: torch.dtype) -> str:
+    name = str(dtype).removeprefix("torch.")
+    if not dtype.is_floating_point or name not in FORMATS:
+        raise ValueError(f"The CPU kernels take float32, bfloat16 or float16, not {name}.")
+    return name
+
+
+class Packer:
+    def __init__(self, target: Target, dtype: torch.dtype, launcher: Launcher) -> None:
+        self._target = target
+        self._dtype = dtype
+        self._launcher = launcher
+        self._slabs = Slabs()
+
+    def pack(self, weights: Sequence[Weight]) -> PackedMatrix:
+        layouts = {self._layout(weight) for weight in weights}
+        if len(layouts) != 1:
+            raise ValueError(f"Experts must share one format, shape and group size: {layouts}.")
+        name, outputs, columns, group_size = layouts.pop()
+        kernels = load(matrix_unit(self._target, name))
+        panel = self._target.panel
+        panels = -(-outputs // panel)
+        panel_bytes = FORMATS[name].panel_bytes(panel, columns, group_size)
+        data = self._slabs.take(len(weights) * panels * panel_bytes).view(-1, panels, panel_bytes)
+        for weight, packed in zip(weights, data, strict=True):
+            self._fill(kernels, packed, weight)
+
+        task_panels = 2 * max(1, _TASK_WEIGHTS // (2 * panel * columns))
+        # Widening a quantised panel is paid for once a block, so its blocks are taller.
+        fewest_tiles = 16 if FORMATS[name].quantized else 4
+        tiles = min(max(_BLOCK_BYTES // (4 * columns * TILE_ROWS), fewest_tiles), 32)
+        return PackedMatrix(
+            data,
+            outputs,
+            columns,
+            group_size,
+            FORMATS[name].quantized,
+            _input_orders(weights, columns),
+            kernels,
+            block_rows=tiles * TILE_ROWS,
+            task_panels=task_panels,
+            strips=-(-panels // task_panels),
+        )
+
+    def _layout(self, weight: Weight) -> tuple[str, int, int, int]:
+        if isinstance(weight, DenseWeight):
+            outputs, columns = weight.values.shape
+            return format_name(self._dtype), outputs, columns, columns
+        outputs, columns = weight.codes.shape
+        name = f"int{weight.bits}" if isinstance(weight, IntWeight) else "fp8"
+        return name, outputs, columns, weight.group_size
+
+    def _fill(self, kernels: Library, packed: Tensor, weight: Weight) -> None:
+        launch = self._launcher.launch
+        if isinstance(weight, DenseWeight):
+            values = weight.values.to(self._dtype)
+            if values.stride(1) != 1:
+                values = values.contiguous()
+            launch(kernels["pack"], len(packed), packed, values[0], values.stride(0), *values.shape)
+        else:
+            codes, scales = weight.codes.contiguous(), weight.scales.float().contiguous()
+            zeros = weight.zeros.short().contiguous() if isinstance(weight, IntWeight) else None
+            shape = (*codes.shape, weight.group_size)
+            launch(kernels["pack_codes"], len(packed), packed, codes, scales, zeros, *shape)
+
+
+def _input_orders(weights: Sequence[Weight], columns: int) -> Tensor | None:
+    orders = [None if isinstance(w, DenseWeight) else w.input_order for w in weights]
+    if all(order is None for order in orders):
+        return None
+    return torch.stack([torch.arange(columns) if o is None else o for o in orders]).int()

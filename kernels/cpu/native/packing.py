@@ -1,0 +1,94 @@
+"""Moves weights into panels, and rows of an embedding table out of them.
+
+Panels start zeroed, so the outputs that pad the last one need no writing.
+"""
+
+import math
+
+from shardwell.kernels.cpu.native.define import kernel
+from shardwell.kernels.cpu.native.formats import FP8, INT4, INT8, panel_bytes
+from shardwell.kernels.cpu.native.pointers import (
+    Bytes,
+    Floats,
+    Ints,
+    Shorts,
+    Stored,
+    as_floats,
+    as_ints,
+    as_shorts,
+    as_stored,
+)
+from shardwell.kernels.cpu.native.products import place
+from shardwell.kernels.cpu.native.unit import FORMAT, HEADER_BYTES, PANEL, QUANTIZED, STEP_BYTES
+
+_as_bits = as_ints if FORMAT == "float32" else as_shorts
+_SPAN = 256  # inputs transposed at a time, so that what is being written stays in the L1 cache
+
+
+def pack(
+    panel: int, thread: int, packed: Bytes, values: Stored, stride: int, outputs: int, columns: int
+) -> None:
+    target = _as_bits(packed) + panel * columns * PANEL
+    for start in range(0, columns, _SPAN):
+        for lane in range(min(PANEL, outputs - panel * PANEL)):
+            source = _as_bits(values) + (panel * PANEL + lane) * stride + start
+            column = target + start * PANEL + place(lane, PANEL)
+            for k in range(min(_SPAN, columns - start)):
+                column[k * PANEL] = source[k]
+
+
+def embed(
+    row: int,
+    thread: int,
+    out: Floats,
+    token_ids: Ints,
+    table: Bytes,
+    first_id: int,
+    count: int,
+    columns: int,
+) -> None:
+    index = token_ids[row] - first_id
+    source = as_stored(table) + index // PANEL * columns * PANEL + place(index % PANEL, PANEL)
+    for k in range(columns):
+        out[row * columns + k] = source[k * PANEL] if 0 <= index < count else 0.0
+
+
+def pack_codes(
+    panel: int,
+    thread: int,
+    packed: Bytes,
+    codes: Bytes,
+    scales: Floats,
+    zero_points: Shorts,
+    outputs: int,
+    columns: int,
+    group_size: int,
+) -> None:
+    groups = columns // group_size
+    header = packed + panel * panel_bytes(columns, group_size)
+    for group in range(groups):
+        steps = header + HEADER_BYTES
+        for lane in range(min(PANEL, outputs - panel * PANEL)):
+            index = (panel * PANEL + lane) * groups + group
+            source = codes + index * group_size
+            as_floats(header)[lane] = scales[index]
+            if INT4:
+                header[4 * PANEL + lane] = zero_points[index]
+            if INT8:
+                as_shorts(header + 4 * PANEL)[lane] = zero_points[index]
+            for k in range(group_size):
+                if INT4:
+                    shift = lane // STEP_BYTES * 4
+                    steps[k * STEP_BYTES + lane % STEP_BYTES] |= source[k] << shift
+                else:
+                    steps[k * STEP_BYTES + lane] = source[k]
+                if FP8 and source[k] & 0x7F == 0x7F:  # NaN, which products would read as 480
+                    as_floats(header)[lane] = math.nan
+        header = steps + group_size * STEP_BYTES
+
+
+if QUANTIZED:
+    kernel(pack_codes)
+else:
+    kernel(pack)
+    kernel(embed)

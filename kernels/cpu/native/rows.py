@@ -1,0 +1,61 @@
+"""Operations on one row of floats, which several kernels share."""
+
+import math
+
+from shardwell.kernels.cpu.native.define import native
+from shardwell.kernels.cpu.native.pointers import Floats
+from shardwell.kernels.cpu.native.tiles import (
+    LANES,
+    fma,
+    lane_max,
+    lane_sum,
+    load_some,
+    maximum,
+    splat,
+    store,
+)
+
+
+@native
+def normalize(out: Floats, x: Floats, weight: Floats, width: int, eps: float) -> None:
+    squares = splat(0.0)
+    for i in range(0, width, LANES):
+        value = load_some(x + i, width - i, 0.0)
+        squares = fma(value, value, squares)
+    scale = 1.0 / math.sqrt(lane_sum(squares) / width + eps)
+    for i in range(0, width, LANES):
+        left = width - i
+        store(
+            out + i, 0, load_some(x + i, left, 0.0) * scale * load_some(weight + i, left, 0.0), left
+        )
+
+
+@native
+def add(out: Floats, a: Floats, b: Floats, width: int) -> None:
+    for i in range(0, width, LANES):
+        left = width - i
+        store(out + i, 0, load_some(a + i, left, 0.0) + load_some(b + i, left, 0.0), left)
+
+
+@native
+def is_finite(x: Floats, width: int) -> bool:
+    poison = splat(0.0)  # zero times anything but a finite number is NaN
+    for i in range(0, width, LANES):
+        poison += load_some(x + i, width - i, 0.0) * 0.0
+    return bool(lane_sum(poison) == 0.0)
+
+
+@native
+def argmax(x: Floats, width: int) -> int:
+    """The first index of the largest number, NaN aside; 0 if nothing is above -inf."""
+    span = 16 * LANES
+    best, index = -math.inf, 0
+    for start in range(0, width, span):
+        largest = splat(-math.inf)
+        for i in range(start, min(start + span, width), LANES):
+            largest = maximum(largest, load_some(x + i, width - i, -math.inf))
+        if lane_max(largest) > best:
+            best, index = lane_max(largest), start
+    while best > -math.inf and x[index] != best:
+        index += 1
+    return index

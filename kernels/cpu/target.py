@@ -1,0 +1,91 @@
+"""What the compiled code and the Python that calls it agree on. Free of torch and of Numba."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import llvmlite.binding as llvm
+
+#: Rows of a register tile. Six rows of two vectors fill the 16 registers of AVX2.
+TILE_ROWS = 6
+
+#: Keys that attention scores between two updates of its running softmax.
+KEY_CHUNK = 256
+
+#: Bins of the histogram with which sampling finds a threshold.
+HISTOGRAM_BINS = 2048
+
+#: Bytes between words that different cores write. Cores fetch cache lines in pairs.
+LINE_BYTES = 128
+
+#: Lines of a team's shared state, besides the one that each thread has.
+TEAM_LINES = 6
+
+#: Bytes that a rank hands to its peers in one round of a collective.
+SLOT_BYTES = 128 * 1024
+
+
+@dataclass(frozen=True)
+class Target:
+    """A processor, in LLVM's terms."""
+
+    triple: str
+    cpu: str
+    features: str
+    panel: int  # outputs of a matrix that are packed, and computed, side by side
+
+    def machine(self) -> llvm.TargetMachine:
+        reloc = "static" if self.triple.startswith("x86") else "default"
+        return llvm.Target.from_triple(self.triple).create_target_machine(
+            self.cpu, self.features, opt=3, reloc=reloc, codemodel="jitdefault", jit=True
+        )
+
+
+@cache
+def host_target() -> Target:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot ask on every system; the processor's name then implies them
+        features = ""
+    panel = 32 if "+avx512f" in features.split(",") else 16
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, panel)
+
+
+@dataclass(frozen=True)
+class Format:
+    """How a matrix is stored.
+
+    A matrix is a run of panels. A panel holds, input by input, the weights of ``Target.panel``
+    outputs, so that a product reads memory once and in order. In a quantised panel each group of
+    inputs is preceded by its outputs' float32 scales and then their zero points.
+    """
+
+    bits: int
+    quantized: bool = False
+    zero_bytes: int = 0
+
+    def header_bytes(self, panel: int) -> int:
+        return panel * (4 + self.zero_bytes) if self.quantized else 0
+
+    def panel_bytes(self, panel: int, columns: int, group_size: int) -> int:
+        return columns // group_size * self.header_bytes(panel) + columns * panel * self.bits // 8
+
+
+FORMATS = {
+    "float32": Format(32),
+    "bfloat16": Format(16),
+    "float16": Format(16),
+    "int4": Format(4, quantized=True, zero_bytes=1),
+    "int8": Format(8, quantized=True, zero_bytes=2),
+    "fp8": Format(8, quantized=True),
+}
+
+
+@dataclass(frozen=True)
+class Unit:
+    """Kernels that are compiled, cached and loaded together."""
+
+    modules: tuple[str, ...]  # in ``native``
+    target: Target
+    format: str = "float32"  # of the matrices or the KV cache
