@@ -17,7 +17,7 @@ _MERGED = ("watchdog", "speculative_config")  # an override changes only the key
 def load_settings(
     model_or_yaml: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
 ) -> Settings:
-    """Raises ``ConfigError``. Paths in a file are relative to it; those in ``overrides`` are not."""
+    """Raises ``ConfigError``. A file's paths are relative to it, an override's to the cwd."""
     given = {key_name(key): value for key, value in (overrides or {}).items() if value is not None}
     path = Path(os.path.expanduser(model_or_yaml))
     if not _is_settings_file(path):

@@ -1,4 +1,4 @@
-"""Placement groups of one bundle on a chosen node, which do not outlast the actor that made them."""
+"""Placement groups of one bundle on a chosen node, which end with the actor that made them."""
 
 import asyncio
 import contextlib
@@ -15,6 +15,12 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 _PREFIX = "shardwell-seat"
 _POLL_S = 0.002
+_REFUSAL_S = 0.5  # Ray tries again within this, by which time it knows of recent releases
+_GRANT_TIMEOUT_S = 10
+_PROBE_TIMEOUT_S = 30
+
+#: How far ``unreserved`` may lag behind.
+LAG_S = 0.25
 
 
 def create(node_id: str, resource: str) -> PlacementGroup:
@@ -31,16 +37,32 @@ def is_held(group: PlacementGroup) -> bool:
     return bool(ray.util.placement_group_table(group).get("state") == "CREATED")
 
 
-async def granted(group: PlacementGroup, timeout_s: float) -> bool:
+async def granted(group: PlacementGroup) -> bool:
     """Polls, because ``group.ready()`` may start a worker process and ``wait()`` blocks."""
-    deadline = time.monotonic() + timeout_s
+    started = time.monotonic()
     pause = _POLL_S
-    while not is_held(group):
-        if time.monotonic() > deadline:
+    while (table := ray.util.placement_group_table(group)).get("state") != "CREATED":
+        refused = table.get("stats", {}).get("scheduling_state") in ("NO_RESOURCES", "INFEASIBLE")
+        if time.monotonic() - started > (_REFUSAL_S if refused else _GRANT_TIMEOUT_S):
             return False
         await asyncio.sleep(pause)
         pause = min(2 * pause, 0.05)
     return True
+
+
+@ray.remote(num_cpus=0, num_gpus=1, max_calls=0, max_retries=0)
+def _own_gpu() -> str:
+    return str(ray.get_gpu_ids()[0])
+
+
+async def gpu_in(group: PlacementGroup) -> str | None:
+    """The index or UUID of the GPU that Ray put in the group; None if its host was lost."""
+    try:
+        async with asyncio.timeout(_PROBE_TIMEOUT_S):
+            name: str = await _own_gpu.options(scheduling_strategy=inside(group)).remote()
+            return name
+    except (TimeoutError, RayError):
+        return None
 
 
 def remove(group: PlacementGroup) -> None:
@@ -53,7 +75,7 @@ def inside(group: PlacementGroup) -> PlacementGroupSchedulingStrategy:
 
 
 def unreserved() -> Mapping[str, Mapping[str, float]]:
-    """Each live node's free resources, as of a tenth of a second ago."""
+    """Each live node's free resources, as of a moment ago."""
     free: Mapping[str, Mapping[str, float]] = state.available_resources_per_node()
     return free
 

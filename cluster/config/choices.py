@@ -1,0 +1,108 @@
+"""What the settings leave open about the model itself: dtype, context length and step size."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import cast
+
+from shardwell.cluster.config.settings import Settings
+from shardwell.workers.checkpoint.source import Source
+from shardwell.workers.config import Device, DType, RunnerConfig
+from shardwell.workers.errors import ConfigError
+from shardwell.workers.spec import ModelSpec, RopeSpec, read_spec
+
+#: A CPU's steps are short, so that streams keep flowing beside a long prefill.
+_TOKEN_BUDGET = {"cuda": 8192, "cpu": 512}
+
+
+@dataclass(frozen=True)
+class Choices:
+    runner: RunnerConfig
+    notices: tuple[str, ...]
+
+
+def choose(
+    settings: Settings, source: Source, folder: Path, device: Device, has_bfloat16: bool
+) -> Choices:
+    """Reads only the model's config, from ``folder``."""
+    spec = read_spec(folder, rope_scaling=settings.rope_scaling, quantization=settings.quantization)
+    notices: list[str] = []
+    budget = settings.max_num_batched_tokens or max(_TOKEN_BUDGET[device], settings.max_num_seqs)
+    if budget < settings.max_num_seqs and "max_num_seqs" in settings.model_fields_set:
+        notices.append(
+            f"max_num_batched_tokens lets only {budget} requests run at once, not "
+            f"{settings.max_num_seqs}."
+        )
+    runner = RunnerConfig(
+        source=source,
+        spec=spec,
+        device=device,
+        dtype=_dtype(settings.dtype, spec, device, has_bfloat16, notices),
+        max_model_len=_length(settings.max_model_len, spec.rope),
+        max_num_seqs=min(settings.max_num_seqs, budget),
+        max_num_batched_tokens=budget,
+        gpu_memory_utilization=settings.gpu_memory_utilization,
+        kv_cache_memory_bytes=settings.kv_cache_memory_bytes,
+        enforce_eager=settings.enforce_eager,
+        dummy_weights=settings.load_format == "dummy",
+        seed=settings.seed,
+        rope_when_needed=_when_needed(settings, spec.rope, notices),
+    )
+    return Choices(runner, tuple(notices))
+
+
+def _dtype(
+    wanted: str, spec: ModelSpec, device: Device, has_bfloat16: bool, notices: list[str]
+) -> DType:
+    if wanted == "bfloat16" and not has_bfloat16:
+        raise ConfigError(
+            "dtype is bfloat16, which needs GPUs of compute capability 8.0 (Ampere) or later. "
+            "Use dtype: auto, float16 or float32."
+        )
+    if wanted != "auto":
+        return cast(DType, wanted)
+    stored = spec.checkpoint_dtype
+    if stored == "float32" and device == "cpu":
+        return "float32"
+    chosen: DType = "bfloat16" if has_bfloat16 else "float16"
+    if chosen != stored:
+        if not has_bfloat16:
+            reason = "as these GPUs have no bfloat16. If it overflows, set dtype: float32"
+        elif stored == "float16":
+            reason = "which does not overflow. Set dtype: float16 to keep it"
+        else:
+            reason = "in half the memory. Set dtype: float32 to keep it"
+        notices.append(f"The checkpoint is {stored}; computing in {chosen}, {reason}.")
+    return chosen
+
+
+def _length(wanted: int | None, rope: RopeSpec) -> int:
+    if wanted is None or wanted <= rope.max_positions:
+        return wanted or rope.max_positions
+    scaling = "" if rope.kind == "default" else f" with its {rope.kind} scaling"
+    problem = (
+        f"max_model_len is {wanted:,}, but the model covers {rope.max_positions:,} positions"
+        f"{scaling}, and would write gibberish beyond them. Lower max_model_len to "
+        f"{rope.max_positions}"
+    )
+    if rope.kind not in ("default", "yarn", "linear"):
+        raise ConfigError(f"{problem}: it was trained with that scaling, and no other replaces it.")
+    kind = "linear" if rope.kind == "linear" else "yarn"
+    factor = float(math.ceil(wanted / rope.original_window))
+    raise ConfigError(
+        f"{problem}, or add this (with the model card's numbers, if it gives any):\n\n"
+        f"rope_scaling: {{rope_type: {kind}, factor: {factor}, "
+        f"original_max_position_embeddings: {rope.original_window}}}"
+    )
+
+
+def _when_needed(settings: Settings, rope: RopeSpec, notices: list[str]) -> bool:
+    if rope.kind == "longrope" and "rope_scaling_policy" not in settings.model_fields_set:
+        return True  # as these models were trained
+    if settings.rope_scaling_policy == "always":
+        return False
+    if rope.kind in ("default", "llama3"):
+        reason = "has no scaling" if rope.kind == "default" else "was trained with its scaling"
+        notices.append(f"rope_scaling_policy: when_needed has no effect: the model {reason}.")
+        return False
+    return True

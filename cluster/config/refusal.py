@@ -1,0 +1,100 @@
+"""Saying why a model does not fit, and what would."""
+
+import bisect
+from collections.abc import Sequence
+from dataclasses import replace
+
+from shardwell.cluster.config import memory
+from shardwell.cluster.config.memory import gib
+from shardwell.cluster.placement.resources import Gpu
+from shardwell.workers.checkpoint.quantization import QuantSpec
+from shardwell.workers.config import RunnerConfig
+
+_SHORTEST_USEFUL = 256  # tokens; no shorter context is suggested
+_MOST_UTILIZATION_PERCENT = 97
+
+
+def describe_need(config: RunnerConfig, world_size: int) -> str:
+    need = memory.largest_need(config, world_size)
+    cache = f"one request of {config.max_model_len:,} tokens"
+    return (
+        f"{gib(need.weights)} weights + {gib(need.activations)} activations + "
+        f"{gib(need.kv_cache)} KV cache "
+        f"({'kv_cache_memory_bytes' if config.kv_cache_memory_bytes else cache}) = {gib(need.total)}"
+    )
+
+
+def gpu_refusal(
+    config: RunnerConfig, world_size: int, cards: Sequence[tuple[str, Gpu]], replicas: int = 1
+) -> str:
+    """``cards`` are (host, GPU) pairs, of which too few have room."""
+    lines = [
+        f"The model does not fit. With tensor_parallel_size {world_size}, each of "
+        f"{world_size * replicas} GPU(s) needs {describe_need(config, world_size)}."
+    ]
+    for host, gpu in cards:
+        line = (
+            f"  {host} {gpu}: {gib(memory.usable_bytes(config, gpu))} usable, "
+            f"{gib(gpu.free_bytes)} free of {gib(gpu.total_bytes)}"
+        )
+        holders = ", ".join(f"pid {each.pid} ({gib(each.used_bytes)})" for each in gpu.processes)
+        lines.append(f"{line}; held by {holders}" if holders else line)
+    remedies = gpu_remedies(config, world_size, [gpu for _, gpu in cards], replicas)
+    return "\n".join([*lines, "What would fit:", *(f"  - {each}" for each in remedies)])
+
+
+def gpu_remedies(
+    config: RunnerConfig, world_size: int, gpus: Sequence[Gpu], replicas: int
+) -> list[str]:
+    def fits(changed: RunnerConfig, cards: Sequence[Gpu] = gpus) -> bool:
+        usable = [memory.usable_bytes(changed, gpu) for gpu in cards]
+        return memory.fits(changed, world_size, usable, replicas)
+
+    found = []
+    if any(gpu.processes for gpu in gpus) and fits(config, [memory.emptied(gpu) for gpu in gpus]):
+        found.append("these GPUs, once the processes on them have ended")
+    usable = [memory.usable_bytes(config, gpu) for gpu in gpus]
+    best = max(memory.usable_bytes(config, memory.emptied(gpu)) for gpu in gpus)
+    if size := memory.fewest_ranks(config, usable, replicas):
+        found.append(f"another number of GPUs: tensor_parallel_size: {size}")
+    else:
+        for size in memory.group_sizes(config.spec)[world_size:]:
+            if memory.largest_need(config, size).total <= best:
+                found.append(f"more GPUs: {size} free ones of this size for each replica")
+                break
+    for hundredths in range(
+        round(100 * config.gpu_memory_utilization) + 1, _MOST_UTILIZATION_PERCENT + 1
+    ):
+        if fits(replace(config, gpu_memory_utilization=hundredths / 100)):
+            found.append(f"a larger share of each GPU: gpu_memory_utilization: {hundredths / 100}")
+            break
+    return found + remedies(config, world_size, usable, replicas)
+
+
+def remedies(
+    config: RunnerConfig, world_size: int, usable: Sequence[int], replicas: int
+) -> list[str]:
+    """Changes to the model's settings that make it fit devices with ``usable`` bytes each."""
+
+    def fits(changed: RunnerConfig) -> bool:
+        return memory.fits(changed, world_size, usable, replicas)
+
+    found = []
+    lengths = range(_SHORTEST_USEFUL, config.max_model_len, _SHORTEST_USEFUL)
+    if config.kv_cache_memory_bytes:
+        if fits(replace(config, kv_cache_memory_bytes=1)):
+            found.append("a smaller KV cache: lower kv_cache_memory_bytes, or leave it out")
+    elif fitting := bisect.bisect(
+        lengths, False, key=lambda length: not fits(replace(config, max_model_len=length))
+    ):
+        found.append(f"a shorter context: max_model_len: {lengths[fitting - 1]}")
+    if config.spec.quantization is None:
+        if fits(_quantised(config, 8)):
+            found.append("8-bit weights: quantization: int8")
+        if fits(_quantised(config, 4)):
+            found.append("a quantised checkpoint: 4-bit GPTQ or AWQ")
+    return found or ["larger devices, or a smaller or quantised model with a shorter context"]
+
+
+def _quantised(config: RunnerConfig, bits: int) -> RunnerConfig:
+    return replace(config, spec=replace(config.spec, quantization=QuantSpec("gptq", bits, 128)))

@@ -1,0 +1,213 @@
+"""Reserving a place for each rank: one physical GPU, or a share of a host's cores."""
+
+import asyncio
+import random
+import time
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.util.placement_group import PlacementGroup
+
+from shardwell.cluster.config import memory
+from shardwell.cluster.config.blueprint import Blueprint
+from shardwell.cluster.placement import reservations
+from shardwell.cluster.placement.demand import Demand, Place
+from shardwell.cluster.placement.errors import PlacementError
+from shardwell.cluster.placement.hosts import on_node
+from shardwell.cluster.placement.inventory import ANSWER_TIMEOUT_S, survey
+from shardwell.cluster.placement.machine import read_gpus
+from shardwell.cluster.placement.resources import Gpu, Host, Inventory, named
+
+__all__ = ["PlacementError", "Seat", "SeatPool"]
+
+_RETRY_S = 0.5
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A rank's place. It outlives the workers that sit in it, until it is released."""
+
+    node_id: str
+    host: str
+    address: str
+    gpu: Gpu | None  # as it was before any weights were loaded
+    cores: int  # threads for a CPU rank
+    host_memory_bytes: int  # available when the seat was taken
+    group: PlacementGroup = field(repr=False)
+
+    @property
+    def key(self) -> str:
+        return self.gpu.uuid if self.gpu else f"CPU-{self.group.id.hex()}"
+
+    @property
+    def device(self) -> str:
+        return str(self.gpu or "CPU")
+
+    def actor_options(self) -> dict[str, Any]:
+        """The actor asks for nothing, so a successor can start before its forerunner has gone."""
+        return {"num_cpus": 0, "scheduling_strategy": reservations.inside(self.group)}
+
+
+class SeatPool:
+    """One deployment's seats. Use it from one event loop."""
+
+    def __init__(self) -> None:
+        self._replica_of: dict[Seat, int] = {}
+        self._turn = asyncio.Lock()
+        self._settled_at = 0.0  # when Ray's count of free devices includes our last release
+
+    async def reserve(
+        self,
+        blueprint: Blueprint,
+        replica: int,
+        count: int,
+        *,
+        beside: Sequence[Seat] = (),
+        avoid: Collection[str] = (),
+        timeout_s: float,
+    ) -> list[Seat]:
+        """``count`` seats in rank order, for a group that also has ``beside``; else none at all.
+
+        Tries at least once, and raises ``PlacementError`` after ``timeout_s``.
+        """
+        deadline = time.monotonic() + timeout_s
+        on_gpu = blueprint.runner.device == "cuda"
+        while True:
+            async with self._turn:
+                reservations.remove_orphans()
+                inventory = await survey(gpus=on_gpu)
+                if on_gpu or not inventory.embedded:
+                    await asyncio.sleep(max(0, self._settled_at - time.monotonic()))
+                demand = Demand(
+                    blueprint,
+                    replica,
+                    count,
+                    own=Counter(seat.node_id for seat in beside),
+                    others=Counter(
+                        seat.node_id for seat, owner in self._replica_of.items() if owner != replica
+                    ),
+                    avoid=frozenset(avoid) | {seat.key for seat in beside},
+                    held=frozenset(seat.key for seat in self._replica_of),
+                )
+                attempt = _Attempt(demand, inventory)
+                try:
+                    if (seats := await attempt.run()) is not None:
+                        self._replica_of |= dict.fromkeys(seats, replica)
+                        return seats
+                finally:
+                    for group in attempt.unwanted:
+                        self._remove(group)
+            remaining = deadline - time.monotonic()
+            if inventory.embedded and not demand.possible(inventory):
+                raise PlacementError(demand.shortfall(inventory, attempt.free, attempt.taken))
+            if remaining <= 0:
+                shortfall = demand.shortfall(inventory, attempt.free, attempt.taken)
+                raise PlacementError(f"{shortfall}\nWaited {timeout_s:g} s (placement_timeout_s).")
+            # Uneven, so that two deployments that got in each other's way do not again.
+            await asyncio.sleep(min(remaining, _RETRY_S * random.uniform(0.5, 1.5)))
+
+    def fits(self, blueprint: Blueprint, seats: Sequence[Seat]) -> bool:
+        """Whether the model would run on just these."""
+        config = blueprint.runner
+        if len(seats) not in memory.group_sizes(config.spec):
+            return False
+
+        def usable(seat: Seat) -> int:
+            if seat.gpu is not None:
+                return memory.usable_bytes(config, seat.gpu)
+            shared = [each.host_memory_bytes for each in seats if each.node_id == seat.node_id]
+            return max(shared) // len(shared)
+
+        return memory.fits(config, len(seats), [usable(seat) for seat in seats])
+
+    async def usable(self, seat: Seat) -> bool:
+        """Whether the seat is still reserved, its host answers and its GPU is there."""
+        alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}  # type: ignore[no-untyped-call]
+        if seat.node_id not in alive or not reservations.is_held(seat.group):
+            return False
+        try:
+            return await on_node(seat.node_id, _has, seat.gpu, timeout=ANSWER_TIMEOUT_S)
+        except (TimeoutError, RayError):
+            return False
+
+    def release(self, seat: Seat) -> None:
+        """Ray kills any actor that is still in it. Safe to repeat, and from any pool."""
+        self._replica_of.pop(seat, None)
+        self._remove(seat.group)
+
+    def _remove(self, group: PlacementGroup) -> None:
+        reservations.remove(group)
+        self._settled_at = time.monotonic() + reservations.LAG_S
+
+
+def _has(gpu: Gpu | None) -> bool:
+    return gpu is None or any(each.uuid == gpu.uuid for each in read_gpus())
+
+
+class _Attempt:
+    """One try at all of a demand's seats.
+
+    Ray cannot be asked for a particular GPU. So this reserves a host's GPUs one by one, asking each
+    time which it got, until it holds those that it wants; the rest go back.
+    """
+
+    def __init__(self, demand: Demand, inventory: Inventory) -> None:
+        self._demand = demand
+        self._inventory = inventory
+        self._got: dict[str, PlacementGroup] = {}  # by the GPU's UUID
+        resource = "GPU" if demand.on_gpu else "CPU"
+        self.free = Counter(
+            {node: int(has.get(resource, 0)) for node, has in reservations.unreserved().items()}
+        )
+        self.taken: set[str] = set()  # GPUs that Ray has given to others
+        self.unwanted: list[PlacementGroup] = []  # for the caller to remove, however this ends
+
+    async def run(self) -> list[Seat] | None:
+        while (places := self._demand.choose(self._inventory, self.free, self.taken)) is not None:
+            groups = await (self._gpus(places) if self._demand.on_gpu else self._cpus(places))
+            if groups is not None:
+                self.unwanted = [group for group in self.unwanted if group not in groups]
+                return [
+                    self._seat(place, group, places)
+                    for place, group in zip(places, groups, strict=True)
+                ]
+        return None
+
+    def _create(self, host: Host, resource: str) -> PlacementGroup:
+        self.unwanted.append(reservations.create(host.node_id, resource))
+        return self.unwanted[-1]
+
+    async def _cpus(self, places: list[Place]) -> list[PlacementGroup] | None:
+        groups = [self._create(host, "CPU") for host, _ in places]
+        for (host, _), group in zip(places, groups, strict=True):
+            if not await reservations.granted(group):
+                self.free[host.node_id] = 0  # another job was quicker
+                while self.unwanted:
+                    reservations.remove(self.unwanted.pop())
+                return None
+        return groups
+
+    async def _gpus(self, places: list[Place]) -> list[PlacementGroup] | None:
+        wanted = [(host, gpu.uuid) for host, gpu in places if gpu is not None]
+        for host, uuid in wanted:
+            while uuid not in self._got:
+                if not await self._one_more_gpu(host):
+                    self.taken |= {gpu.uuid for gpu in host.gpus} - self._got.keys()
+                    return None
+        return [self._got[uuid] for _, uuid in wanted]
+
+    async def _one_more_gpu(self, host: Host) -> bool:
+        group = self._create(host, "GPU")
+        name = await reservations.gpu_in(group) if await reservations.granted(group) else None
+        if name is not None:
+            self._got |= {gpu.uuid: group for gpu in named(host.gpus, name)}
+        return name is not None
+
+    def _seat(self, place: Place, group: PlacementGroup, places: list[Place]) -> Seat:
+        host, gpu = place
+        cores = self._demand.cores(host, places, self._inventory, self.free)
+        return Seat(host.node_id, host.name, host.address, gpu, cores, host.memory_bytes, group)
