@@ -1,7 +1,6 @@
 """Logit biases, grammar masks, and the ban on stopping before ``min_tokens``."""
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 

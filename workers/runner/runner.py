@@ -56,7 +56,7 @@ class Runner:
         torch.set_num_threads(threads)
         self._model = model = load_model(config, rank, world_size, kernels, link, progress)
         if not config.reference_kernels:
-            # torch's threads spin after each operation, on the cores that the kernels' threads need.
+            # torch's threads spin after each operation, on cores that the kernels need.
             torch.set_num_threads(1)
 
         self._slots = slots = Slots(config, model.unscaled_rope_offset, self._device)
