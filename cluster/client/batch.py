@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
+from msgspec import UNSET, structs
+
 from shardwell.cluster.client.outputs import RequestOutput, request_output
 from shardwell.cluster.errors import InvalidRequestError
 from shardwell.cluster.text.chat import Chat
@@ -41,7 +43,7 @@ class Batch:
     async def open(self, frontend: Frontend) -> Generation:
         """Checks every item before any runs. Nothing is submitted until the result is read."""
         jobs = await asyncio.to_thread(self._jobs, await frontend.maker())
-        return Generation(frontend.backend, jobs)
+        return Generation(frontend, jobs)
 
     async def run(
         self, frontend: Frontend, raise_on_error: bool, advance: Callable[[], None]
@@ -116,7 +118,8 @@ def progress_bar(total: int, wanted: bool) -> Iterator[Callable[[], None]]:
 def _checked_params(params: Any) -> SamplingParams:
     if not isinstance(params, SamplingParams | None):
         raise invalid("sampling_params", f"expected SamplingParams, got {type(params).__name__}.")
-    return checked(plain(params or SamplingParams(), "sampling_params"), SamplingParams)
+    given = structs.asdict(params or SamplingParams())
+    return checked({k: plain(v, k) for k, v in given.items() if v is not UNSET}, SamplingParams)
 
 
 def _prompts(given: Any) -> list[Any]:

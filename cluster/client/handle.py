@@ -202,4 +202,4 @@ async def _next_output(generation: Generation) -> CompletionOutput | None:
     piece = await anext(generation, None)
     if piece is not None and piece.error is not None:
         raise piece.error
-    return piece and completion_output(generation, piece)
+    return piece and completion_output(piece)

@@ -37,9 +37,9 @@ class RequestOutput:
     num_cached_tokens: int
 
 
-def completion_output(generation: Generation, piece: Piece) -> CompletionOutput:
+def completion_output(piece: Piece) -> CompletionOutput:
     scores = piece.logprobs
-    tokenizer = generation.jobs[piece.prompt].tokenizer
+    tokenizer = piece.job.tokenizer
     return CompletionOutput(
         index=piece.index,
         text=piece.text,
@@ -55,12 +55,11 @@ def completion_output(generation: Generation, piece: Piece) -> CompletionOutput:
 
 
 def request_output(generation: Generation, choices: Sequence[Piece]) -> RequestOutput:
-    prompt = choices[0].prompt
-    job = generation.jobs[prompt]
+    job, prompt = choices[0].job, choices[0].prompt
     return RequestOutput(
         prompt=job.text,
         prompt_token_ids=job.request.prompt,
         prompt_logprobs=prompt_by_token_id(job, generation.prompt_logprobs[prompt]),
-        outputs=[completion_output(generation, piece) for piece in choices],
+        outputs=[completion_output(piece) for piece in choices],
         num_cached_tokens=generation.cached_tokens[prompt],
     )

@@ -19,6 +19,7 @@ from shardwell.cluster.gateway.responses import ChatWriter, CompletionWriter, Wr
 from shardwell.cluster.text.frontend import Frontend
 from shardwell.cluster.text.generation import Generation
 from shardwell.cluster.text.job import JobMaker
+from shardwell.cluster.text.validation import invalid
 from shardwell.workers.errors import ShardwellError
 
 T = TypeVar("T")
@@ -79,14 +80,17 @@ class _Routes:
     async def _read(self, request: Request, reader: Reader[T]) -> T:
         body = await read_body(request)
         maker = await self._frontend.maker()
-        return await asyncio.to_thread(lambda: reader(maker, parse_object(body)))
+        try:
+            return await asyncio.to_thread(lambda: reader(maker, parse_object(body)))
+        except RecursionError:
+            raise invalid("body", "the JSON is nested too deeply.") from None
 
     async def _generate(
         self, request: Request, reader: Reader[requests.Order], writer: type[Writer]
     ) -> Response:
         arrival = time.monotonic()
         order = await self._read(request, reader)
-        generation = Generation(self._backend, order.jobs)
+        generation = Generation(self._frontend, order.jobs)
         metrics = RequestMetrics(self._metrics, order.jobs, arrival)
         return Delivery(generation, writer(order, generation), metrics, order.presentation.stream)
 

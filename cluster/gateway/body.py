@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
 from shardwell.cluster.text import limits
-from shardwell.cluster.text.validation import invalid
+from shardwell.cluster.text.validation import LONE_SURROGATE, invalid
 
 READ_TIMEOUT_S = 120
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -37,8 +37,6 @@ async def read_body(request: Request) -> bytearray:
 def parse_object(body: bytearray) -> dict[str, Any]:
     try:
         content = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8))
-    except RecursionError:
-        raise invalid("body", "the JSON is nested too deeply.") from None
     except ValueError as error:
         _blame_field(body)
         raise invalid("body", f"it is not valid JSON in UTF-8: {error}.") from None
@@ -65,4 +63,4 @@ def _blame_field(body: bytearray) -> None:
         elif isinstance(value, float) and not math.isfinite(value):
             raise invalid(path or "body", "it must be a finite number.")
         elif isinstance(value, str) and _SURROGATE.search(value):
-            raise invalid(path or "body", "the text holds a lone surrogate, which is not Unicode.")
+            raise invalid(path or "body", LONE_SURROGATE)

@@ -107,7 +107,6 @@ class RequestMetrics:
     def __init__(self, metrics: Metrics, jobs: Sequence[Job], arrival: float) -> None:
         self.refused = metrics.refused
         self._metrics = metrics
-        self._jobs = jobs
         self._arrival = arrival
         self._name = jobs[0].model.name
         self._inter_token = metrics.inter_token.labels(self._name)
@@ -138,7 +137,7 @@ class RequestMetrics:
         reason = "non_finite" if isinstance(piece.error, NonFiniteError) else piece.finish_reason
         metrics.finished.labels(name, reason).inc()
         metrics.latency.labels(name).observe(now - self._arrival)
-        metrics.prompt_tokens.labels(name).observe(len(self._jobs[piece.prompt].request.prompt))
+        metrics.prompt_tokens.labels(name).observe(len(piece.job.request.prompt))
         metrics.output_tokens.labels(name).observe(tokens)
         if tokens > 1:
             metrics.per_token.labels(name).observe((now - first) / (tokens - 1))

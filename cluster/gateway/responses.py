@@ -11,6 +11,7 @@ from shardwell.cluster.gateway.requests import Order
 from shardwell.cluster.text.choice import Piece
 from shardwell.cluster.text.detokenizer import Detokenizer
 from shardwell.cluster.text.generation import Generation
+from shardwell.cluster.text.job import Job
 from shardwell.cluster.text.logprobs import LOWEST, prompt_by_token_id
 from shardwell.workers.protocol import Logprobs
 
@@ -25,17 +26,17 @@ class Writer(ABC):
     def __init__(self, order: Order, generation: Generation) -> None:
         self._order = order
         self._generation = generation
-        self._job = job = order.jobs[0]  # all share their parameters and tokenizer
+        self._params = order.jobs[0].params  # all jobs share them
         self._show = show = order.presentation
         self._head = {
             "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
             "object": self.chunk_object if show.stream else self.whole_object,
             "created": int(time.time()),
-            "model": show.model or job.model.name,
+            "model": show.model or order.jobs[0].model.name,
         }
         self._begun: set[int] = set()
         self._completion_tokens = 0
-        self._every_token = show.return_token_ids or job.params.logprobs is not None
+        self._every_token = show.return_token_ids or self._params.logprobs is not None
 
     def is_slow(self, piece: Piece) -> bool:
         """Whether writing the piece is work enough to be done off the loop."""
@@ -94,7 +95,7 @@ class Writer(ABC):
         return choice
 
     def _about_prompt(self, prompt: int) -> Json:
-        job, about = self._order.jobs[prompt], Json()
+        job, about = self._generation.jobs[prompt], Json()
         if self._show.return_token_ids:
             about["prompt_token_ids"] = job.request.prompt
         if self._order.prompt_logprobs:
@@ -103,15 +104,15 @@ class Writer(ABC):
         return about
 
     def _index(self, piece: Piece) -> int:
-        return piece.prompt * self._job.params.n + piece.index
+        return piece.prompt * self._params.n + piece.index
 
-    def _name(self, token: int) -> str:
+    def _name(self, job: Job, token: int) -> str:
         if self._show.return_tokens_as_token_ids:
             return f"token_id:{token}"
-        return self._job.tokenizer.token_text(token)
+        return job.tokenizer.token_text(token)
 
     def _usage(self) -> Json:
-        prompt_tokens = sum(len(job.request.prompt) for job in self._order.jobs)
+        prompt_tokens = sum(len(job.request.prompt) for job in self._generation.jobs)
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": self._completion_tokens,
@@ -130,7 +131,7 @@ class CompletionWriter(Writer):
         self._detokenizers: dict[int, Detokenizer] = {}
 
     def _content(self, piece: Piece, index: int, first: bool) -> Json:
-        job = self._order.jobs[piece.prompt]
+        job = piece.job
         content: Json = {"text": piece.text, "logprobs": None}
         echoed = ""
         if echo := first and self._order.echo:
@@ -143,30 +144,30 @@ class CompletionWriter(Writer):
             if echo:
                 tokens = job.request.prompt + tokens
                 scores = [None, *(self._generation.prompt_logprobs[piece.prompt] or []), *scores]
-                offsets = self._prompt_offsets(job.request.prompt, echoed)
+                offsets = self._prompt_offsets(job, echoed)
                 self._offsets[index] = len(echoed)
             content["logprobs"] = {
-                "tokens": [self._name(token) for token in tokens],
+                "tokens": [self._name(job, token) for token in tokens],
                 "token_logprobs": [entry and max(entry.logprob, LOWEST) for entry in scores],
                 "top_logprobs": [
-                    entry and self._top(token, entry)
+                    entry and self._top(job, token, entry)
                     for token, entry in zip(tokens, scores, strict=True)
                 ],
-                "text_offset": offsets + self._answer_offsets(piece.token_ids, index),
+                "text_offset": offsets + self._answer_offsets(job, piece.token_ids, index),
             }
         return content | self._about_prompt(piece.prompt) if first else content
 
-    def _top(self, token: int, entry: Logprobs) -> dict[str, float]:
+    def _top(self, job: Job, token: int, entry: Logprobs) -> dict[str, float]:
         """The best tokens, and the chosen one as well."""
-        best = [*zip(entry.top_ids, entry.top_logprobs, strict=True)][: self._job.params.logprobs]
+        best = [*zip(entry.top_ids, entry.top_logprobs, strict=True)][: self._params.logprobs]
         top: dict[str, float] = {}
         for candidate, logprob in [*best, (token, entry.logprob)]:
-            top.setdefault(self._name(candidate), max(logprob, LOWEST))
+            top.setdefault(self._name(job, candidate), max(logprob, LOWEST))
         return top
 
-    def _prompt_offsets(self, tokens: list[int], text: str) -> list[int]:
-        detokenizer, offsets, at = Detokenizer(self._job.tokenizer), [], 0
-        for token in tokens:
+    def _prompt_offsets(self, job: Job, text: str) -> list[int]:
+        detokenizer, offsets, at = Detokenizer(job.tokenizer), [], 0
+        for token in job.request.prompt:
             offsets.append(at)
             spelled = detokenizer.push(token)
             # The tokenizer may have added a BOS or a first space that the text does not have.
@@ -176,9 +177,9 @@ class CompletionWriter(Writer):
                 at = len(spelled.lstrip())
         return offsets
 
-    def _answer_offsets(self, tokens: list[int], index: int) -> list[int]:
+    def _answer_offsets(self, job: Job, tokens: list[int], index: int) -> list[int]:
         if index not in self._detokenizers:
-            tokenizer, skip = self._job.tokenizer, self._job.params.skip_special_tokens
+            tokenizer, skip = job.tokenizer, self._params.skip_special_tokens
             hidden = tokenizer.special_ids if skip else frozenset()
             self._detokenizers[index] = Detokenizer(tokenizer, hidden)
         offsets = []
@@ -217,15 +218,19 @@ class ChatWriter(Writer):
                 self._calls[index] += 1
             message.setdefault("tool_calls", []).append(entry)
         logprobs = None
-        if self._job.params.logprobs is not None:
+        if self._params.logprobs is not None:
             scored = zip(piece.token_ids, piece.logprobs or [], strict=True)
-            logprobs = {"content": [self._position(token, entry) for token, entry in scored]}
+            logprobs = {
+                "content": [self._position(piece.job, token, entry) for token, entry in scored]
+            }
         return {"delta" if stream else "message": message, "logprobs": logprobs}
 
-    def _position(self, token: int, entry: Logprobs) -> Json:
+    def _position(self, job: Job, token: int, entry: Logprobs) -> Json:
         best = zip(entry.top_ids, entry.top_logprobs, strict=True)
-        return self._token(token, entry.logprob) | {"top_logprobs": [self._token(*b) for b in best]}
+        return self._token(job, token, entry.logprob) | {
+            "top_logprobs": [self._token(job, *b) for b in best]
+        }
 
-    def _token(self, token: int, logprob: float) -> Json:
-        data = list(self._job.tokenizer.token_bytes(token))
-        return {"token": self._name(token), "logprob": max(logprob, LOWEST), "bytes": data}
+    def _token(self, job: Job, token: int, logprob: float) -> Json:
+        data = list(job.tokenizer.token_bytes(token))
+        return {"token": self._name(job, token), "logprob": max(logprob, LOWEST), "bytes": data}

@@ -49,13 +49,7 @@ async def serve_http(
     started: Callable[[], None],
 ) -> None:
     """Serve on the bound ``sock`` until ``stop``, then let requests finish, and close it."""
-    host = sock.getsockname()[0]
-    if not api_key and not ipaddress.ip_address(host).is_loopback:
-        logger.warning(
-            "Listening on %s with no API key, so anyone who can reach it can use the model. "
-            "Set `api_key` or SHARDWELL_API_KEY.",
-            host,
-        )
+    warn_if_open(sock.getsockname()[0], api_key)
     frontend = Frontend(backend)
     await frontend.maker()
     app: ASGIApp = build_app(frontend)
@@ -86,3 +80,12 @@ async def serve_http(
             listener.close()
         for connection in list(server.server_state.connections):
             connection.transport.abort()
+
+
+def warn_if_open(host: str, api_key: str | None) -> None:
+    if not api_key and not ipaddress.ip_address(host).is_loopback:
+        logger.warning(
+            "Listening on %s with no API key, so anyone who can reach it can use the model. "
+            "Set `api_key` or SHARDWELL_API_KEY.",
+            host,
+        )

@@ -21,7 +21,8 @@ FinishReason = Literal["stop", "length", "tool_calls", "error"]
 class Piece(Struct):
     """What one choice has gained. Text can lag behind tokens while its meaning is undecided."""
 
-    prompt: int  # index of the job
+    job: Job
+    prompt: int  # the job's place in its batch
     index: int  # among the job's n choices
     token_ids: list[int]
     text: str = ""
@@ -38,6 +39,7 @@ def join(pieces: Sequence[Piece]) -> Piece:
     last = pieces[-1]
     scored = [piece.logprobs for piece in pieces if piece.logprobs is not None]
     return Piece(
+        last.job,
         last.prompt,
         last.index,
         [token for piece in pieces for token in piece.token_ids],
@@ -55,8 +57,7 @@ class Choice:
     """Works token by token, so the result does not depend on how deltas were merged."""
 
     def __init__(self, job: Job, prompt: int, index: int, deltas: Deltas) -> None:
-        self.prompt = prompt
-        self.index = index
+        self._place = job, prompt, index
         self.first: Delta | None = None
         self._job = job
         self._deltas = deltas
@@ -82,7 +83,8 @@ class Choice:
         try:
             delta = await anext(self._deltas)
         except GenerationError as error:
-            return Piece(self.prompt, self.index, [], finish_reason="error", error=error)
+            self.close()
+            return Piece(*self._place, [], finish_reason="error", error=error)
         if self.first is None:
             self.first = delta
         piece = self._read(delta)
@@ -102,7 +104,7 @@ class Choice:
 
     def _read(self, delta: Delta) -> Piece:
         params, stops, tokens = self._job.params, self._stops, delta.tokens
-        piece = Piece(self.prompt, self.index, tokens)
+        piece = Piece(*self._place, tokens)
         piece.logprobs, piece.finish_reason = delta.logprobs, delta.finish_reason
         ended_by_token = tokens and tokens[-1] in self._job.request.sampling.stop_token_ids
         if delta.finish_reason == "stop" and ended_by_token:

@@ -5,9 +5,9 @@ import time
 from collections import deque
 from collections.abc import Sequence
 
-from shardwell.cluster.errors import OverloadedError
-from shardwell.cluster.protocol import Backend
+from shardwell.cluster.errors import ModelChangedError, OverloadedError
 from shardwell.cluster.text.choice import Choice, Piece
+from shardwell.cluster.text.frontend import Frontend
 from shardwell.cluster.text.job import Job
 from shardwell.workers.protocol import Logprobs
 
@@ -23,15 +23,15 @@ class Generation:
     prefix cache. A choice that fails alone ends with a piece that holds the error.
     """
 
-    def __init__(self, backend: Backend, jobs: Sequence[Job]) -> None:
-        self.jobs = jobs
+    def __init__(self, frontend: Frontend, jobs: Sequence[Job]) -> None:
+        self.jobs = list(jobs)
         # Known for a job from its first piece on.
         self.cached_tokens = [0] * len(jobs)
         self.prompt_logprobs: list[list[Logprobs] | None] = [None] * len(jobs)
-        self._backend = backend
+        self._frontend = frontend
         self._unfinished = sum(job.params.n for job in jobs)
         self._single = self._unfinished == 1
-        self._waiting = deque((prompt, 0) for prompt in range(len(jobs)))
+        self._waiting = deque((job, prompt, 0) for prompt, job in enumerate(jobs))
         self._prefilled: set[int] = set()
         self._running: dict[Choice, asyncio.Task[None] | None] = {}
         # Bounded, so that a slow reader's tokens merge in the backend instead of piling up here.
@@ -49,26 +49,18 @@ class Generation:
     async def __anext__(self) -> Piece:
         if not self._unfinished:
             raise StopAsyncIteration
-        if self._waiting and not self._running:
-            await self._wait_for_room()
-        if self._single:
-            choice = next(iter(self._running))
-            piece = await choice.next()
-        else:
-            choice, outcome = await self._pieces.get()
-            if isinstance(outcome, Exception):
-                raise outcome
-            piece = outcome
+        choice, piece = await self._next()
+        while isinstance(piece.error, ModelChangedError) and await self._redo(choice, piece):
+            choice, piece = await self._next()
 
         if news := piece.prompt not in self._prefilled:
             self._prefilled.add(piece.prompt)
             if choice.first is not None:
                 self.cached_tokens[piece.prompt] = choice.first.cached_tokens or 0
                 self.prompt_logprobs[piece.prompt] = choice.first.prompt_logprobs
-            siblings = range(self.jobs[piece.prompt].params.n - 1, 0, -1)
-            self._waiting.extendleft((piece.prompt, index) for index in siblings)
+            siblings = range(piece.job.params.n - 1, 0, -1)
+            self._waiting.extendleft((piece.job, piece.prompt, index) for index in siblings)
         if piece.finish_reason is not None:
-            choice.close()
             del self._running[choice]
             self._unfinished -= 1
         if news or piece.finish_reason is not None:
@@ -85,12 +77,37 @@ class Generation:
                 pump.cancel()
         self._running.clear()
 
+    async def _next(self) -> tuple[Choice, Piece]:
+        if not self._running:
+            await self._wait_for_room()
+        if self._single:
+            choice = next(iter(self._running))
+            return choice, await choice.next()
+        choice, outcome = await self._pieces.get()
+        if isinstance(outcome, Exception):
+            raise outcome
+        return choice, outcome
+
+    async def _redo(self, choice: Choice, piece: Piece) -> bool:
+        """Queue the choice again, tokenized for the model that is served now."""
+        maker = await self._frontend.maker()
+        # A later choice shares the first one's prompt logprobs, which are the old model's.
+        shares_scores = piece.index > 0 and piece.job.params.prompt_logprobs is not None
+        if maker.model is piece.job.model or shares_scores:
+            return False
+        job = await asyncio.to_thread(piece.job.remake, maker)
+        if piece.index == 0:
+            self.jobs[piece.prompt] = job
+        del self._running[choice]
+        self._waiting.appendleft((job, piece.prompt, piece.index))
+        self._feed()
+        return True
+
     def _feed(self) -> OverloadedError | None:
         while self._waiting and len(self._running) < _MAX_IN_FLIGHT:
-            prompt, index = self._waiting[0]
-            job = self.jobs[prompt]
+            job, prompt, index = self._waiting[0]
             try:
-                deltas = self._backend.submit(job.sibling(index), job.model)
+                deltas = self._frontend.backend.submit(job.sibling(index), job.model)
             except OverloadedError as refusal:
                 return refusal
             self._waiting.popleft()

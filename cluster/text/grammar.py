@@ -41,6 +41,10 @@ def build_constraint(
     if form is None and not strict:
         return None
     field = "tools" if form is None or (tools and tools.required) else FIELD
+    if not tokenizer.has_json:
+        raise invalid(
+            field, "enforcing it needs a tokenizer.json. Set `tokenizer` to a folder that has one."
+        )
     # With markers spelled as text, the check needs no llguidance tokenizer, which is slow to make.
     _validate(_Lark(lambda marker: None).write(form, tools, thinking), field)
 
@@ -121,7 +125,8 @@ class _Lark:
         if (schema := _schema_of(form)) is not None:
             return self._json(schema)
         if form.regex is not None:
-            return self._rule(f"/{regex_to_lark(form.regex, '')}/" if form.regex else '""')
+            # "d" keeps \d to 0-9: nobody who asks for digits wants Devanagari ones.
+            return self._rule(f"/{regex_to_lark(form.regex, 'd')}/" if form.regex else '""')
         # One terminal, so that thousands of choices cost the parser a single item.
         self._rules.append(f"CHOICE: {' | '.join(map(_quote, form.choice or []))}")
         return "CHOICE"

@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -35,6 +36,7 @@ class Job:
     params: SamplingParams
     request: Request
     text: str | None  # of the prompt, unless it came as ids or was truncated
+    remake: Callable[["JobMaker"], "Job"]  # the same order, for a model that replaced this one
     thinking: Thinking
     tools: ToolUse | None
 
@@ -76,9 +78,15 @@ class JobMaker:
         model: str | None,
         add_special_tokens: bool = True,
     ) -> Job:
-        return self._job(prompt, add_special_tokens, params, self.adapter(model), "prompt")
+        def remake(maker: JobMaker) -> Job:
+            return maker.completion(prompt, params, model, add_special_tokens)
+
+        return self._job(prompt, add_special_tokens, params, self.adapter(model), "prompt", remake)
 
     def chat(self, chat: Chat, params: SamplingParams, model: str | None) -> Job:
+        def remake(maker: JobMaker) -> Job:
+            return maker.chat(chat, params, model)
+
         adapter = self.adapter(model)
         functions = chat.callable_functions()
         rendered = self.template.render(chat)
@@ -89,7 +97,7 @@ class JobMaker:
             params = structs.replace(params, max_tokens=None)
         special = chat.add_special_tokens
         return self._job(
-            rendered.text, special, params, adapter, "messages", rendered.thinking, tools
+            rendered.text, special, params, adapter, "messages", remake, rendered.thinking, tools
         )
 
     def tokenize(self, text: str, add_special_tokens: bool, field: str) -> list[int]:
@@ -110,6 +118,7 @@ class JobMaker:
         params: SamplingParams,
         adapter: str | None,
         field: str,
+        remake: Callable[["JobMaker"], Job],
         thinking: Thinking = Thinking.NEVER,
         tools: ToolUse | None = None,
     ) -> Job:
@@ -125,7 +134,7 @@ class JobMaker:
             )
         request = Request(ids, sampling, max_tokens, adapter, constraint)
         text = prompt if isinstance(prompt, str) and len(ids) == len(whole) else None
-        return Job(self.model, self.tokenizer, params, request, text, thinking, tools)
+        return Job(self.model, self.tokenizer, params, request, text, remake, thinking, tools)
 
     def _prompt_ids(
         self, prompt: str | list[int], special: bool, params: SamplingParams, field: str

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from shardwell.cluster.text.validation import invalid
+from shardwell.cluster.text.validation import LONE_SURROGATE, invalid
 from shardwell.workers.errors import CheckpointError
 
 _EXACT_CHARS = 1 << 19  # a longer text is measured in slices before it is tokenized whole
@@ -68,6 +68,7 @@ class Tokenizer:
                 f"The tokenizer in {folder} cannot be loaded: {error} "
                 "Set `tokenizer` to a folder or repository that has one."
             ) from error
+        self.has_json = (folder / "tokenizer.json").exists()  # which is what grammars read
         self._rust = getattr(self.hf, "backend_tokenizer", None)
         if self._rust is not None:
             # Fine-tuning often leaves these switched on in tokenizer.json.
@@ -90,7 +91,7 @@ class Tokenizer:
         try:
             text.encode()
         except UnicodeEncodeError:
-            raise invalid(field, "the text holds a lone surrogate, which is not Unicode.") from None
+            raise invalid(field, LONE_SURROGATE) from None
         if len(text) > _EXACT_CHARS:
             self._measure(text, limit)
         ids = self._encode(text, add_special_tokens)

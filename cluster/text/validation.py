@@ -9,6 +9,8 @@ from shardwell.cluster.errors import InvalidRequestError
 
 T = TypeVar("T")
 
+LONE_SURROGATE = "the text holds a lone surrogate, which is not Unicode."
+
 _LOCATED = re.compile(r"(.*?)(?: - at (?:`key` in )?`\$\.?([^`]*)`)?", re.DOTALL)
 _NAMED = re.compile(r"(?:missing required|unknown) field `([^`]*)`")
 
@@ -34,9 +36,13 @@ def checked(value: Any, kind: type[T], field: str = "") -> T:
 def plain(value: Any, field: str) -> Any:
     """A Python caller's value as JSON-like data: arrays become lists, pydantic models dicts."""
     try:
-        return msgspec.to_builtins(value, enc_hook=_unwrap)
-    except (TypeError, RecursionError, UnicodeError) as error:
+        data = msgspec.to_builtins(value, enc_hook=_unwrap)
+        msgspec.json.encode(data)  # fails on what JSON could not have carried either
+    except UnicodeError:
+        raise invalid(field, LONE_SURROGATE) from None
+    except (TypeError, ValueError, RecursionError) as error:
         raise invalid(field, f"{error}.") from None
+    return data
 
 
 def _unwrap(value: Any) -> Any:

@@ -1,0 +1,159 @@
+"""Grammars, as the scheduler enforces them: what they let through, and what they do not."""
+
+import json
+from dataclasses import replace
+from functools import cache
+
+import pytest
+
+from shardwell.cluster.engine.grammar import GrammarGuide, load_vocabulary
+from shardwell.cluster.errors import InvalidRequestError
+from shardwell.cluster.text.chat import Chat
+from shardwell.cluster.text.params import SamplingParams, StructuredOutputsParams
+from shardwell.cluster.text.template import ChatTemplate
+from shardwell.cluster.text.validation import checked
+from shardwell.workers.checkpoint.source import fetch_metadata
+from tests.support.scripted import EOS, maker_of
+from tests.support.templates import CLOCK, LLAMA3, QWEN, QWEN3, QWQ, WEATHER, marked_source
+
+VOCABULARY = 49152 + 4
+AGE = {"type": "object", "properties": {"age": {"type": "integer"}}, "required": ["age"]}
+TREE = {"type": "array", "items": {"$ref": "#"}}
+TOOLS = {"tools": [WEATHER, CLOCK]}
+STRICT = {"tools": [{"function": WEATHER["function"] | {"strict": True}}]}
+
+
+def hermes(name, **arguments):
+    body = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
+    return f"<tool_call>\n{body}\n</tool_call>"
+
+
+def llama(name, **arguments):
+    return json.dumps({"name": name, "parameters": arguments})
+
+
+OSLO, PARIS, NOW = hermes("weather", city="Oslo"), hermes("weather", city="Paris"), hermes("clock")
+
+CASES = {
+    "object": (QWEN, {"json_object": True}, {}, ['{"a": [1]}', '{\n  "a": 1\n}'], ["[]", "{", "a"]),
+    "space": (QWEN, {"json_object": True}, {}, ["{ }"], ["{" + " " * 200 + "}"]),
+    "schema": (QWEN, {"json": AGE}, {}, ['{"age":3}'], ['{"age": "3"}', "{}", '{"age":3} x']),
+    "schema as text": (QWEN, {"json": json.dumps(TREE)}, {}, ["[[], [[]]]"], ["[1]"]),
+    "regex": (QWEN, {"regex": r'^\d+/\w"\n?$'}, {}, ['12/a"'], ["12/", 'x/a"']),
+    "choice": (QWEN, {"choice": ["no", "not", 'a"\\🙂']}, {}, ["no", "not", 'a"\\🙂'], ["n"]),
+    "opened": (QWQ, {"choice": ["no"]}, {}, ["Hm, {.\n</think>\n\nno"], ["Hm\n</think>\n\nyes"]),
+    "may think": (
+        QWEN3,
+        {"json": AGE},
+        {},
+        ['{"age": 3}', '<think>\nHm.\n</think>\n\n{"age": 3}', '<think></think>{"age": 3}'],
+        ["Three", "<think>Hm.</think>Three", "<think>Hm."],
+    ),
+    "told not to think": (
+        QWEN3,
+        {"choice": ["no"]},
+        {"chat_template_kwargs": {"enable_thinking": False}},
+        ["no"],
+        ["<think></think>no"],
+    ),
+    "required": (
+        QWEN,
+        None,
+        TOOLS | {"tool_choice": "required"},
+        [OSLO, f"{NOW}\n{hermes('weather', city='東京')}"],
+        ["Hi", PARIS, hermes("other"), hermes("clock", city="Oslo")],
+    ),
+    "one call": (
+        QWQ,
+        None,
+        TOOLS | {"tool_choice": "required", "parallel_tool_calls": False},
+        [f"Hm\n</think>\n\n{NOW}"],
+        [f"Hm\n</think>\n\n{NOW}\n{NOW}"],
+    ),
+    "named": (QWEN, None, TOOLS | {"tool_choice": CLOCK}, [NOW], [OSLO]),
+    "strict": (QWEN, None, STRICT, ["Hi", f"Let me see.\n{OSLO}\n{OSLO}"], [f"So.\n{PARIS}"]),
+    "strict after thought": (QWEN3, None, STRICT, ["Hi", f"<think>Hm</think>\n{OSLO}"], [PARIS]),
+    "call or schema": (QWEN, {"json": AGE}, TOOLS, [OSLO, '{"age": 3}'], ["Hi"]),
+    "llama required": (
+        LLAMA3,
+        None,
+        TOOLS | {"tool_choice": "required"},
+        [f"{llama('weather', city='Oslo')}; {llama('clock')}"],
+        [llama("weather"), NOW],
+    ),
+    "llama strict": (LLAMA3, None, STRICT, ["Hi", llama("weather", city="Oslo")], [llama("x")]),
+    "llama call or schema": (LLAMA3, {"json": AGE}, TOOLS, [llama("clock"), '{"age": 3}'], ["{}"]),
+}
+
+
+@cache
+def vocabulary(source):
+    return load_vocabulary(fetch_metadata(source), VOCABULARY)
+
+
+def constraint_for(maker, template, form, options):
+    maker = replace(
+        maker,
+        model=replace(maker.model, vocab_size=VOCABULARY),
+        template=ChatTemplate(maker.tokenizer, template),
+    )
+    chat = checked({"messages": [{"role": "user", "content": "Hi"}], **options}, Chat)
+    params = SamplingParams(structured_outputs=form and StructuredOutputsParams(**form))
+    return maker.chat(chat, params, None).request.constraint
+
+
+def allows(maker, constraint, text):
+    guide = GrammarGuide(vocabulary(maker.model.tokenizer), constraint, [EOS])
+    for token in [*maker.tokenizer.hf.encode(text), EOS]:
+        mask = guide.mask()
+        assert guide.error is None
+        if mask is not None and not mask[token // 8] >> token % 8 & 1:
+            return False
+        guide.advance(token)
+    return True
+
+
+@pytest.mark.parametrize("markers", ["text", "added", "special"])
+@pytest.mark.parametrize("case", CASES)
+def test_what_a_grammar_allows(case, markers):
+    template, form, options, good, bad = CASES[case]
+    maker = maker_of(None if markers == "text" else marked_source(markers == "special"))
+    constraint = constraint_for(maker, template, form, options)
+    assert [text for text in good + bad if allows(maker, constraint, text)] == good
+
+
+def test_no_mask_is_computed_while_qwq_thinks():
+    maker = maker_of(marked_source(False))
+    constraint = constraint_for(maker, QWQ, {"json_object": True}, {})
+    assert list(constraint.after) == maker.tokenizer.hf.encode("</think>")
+
+
+def test_tools_that_are_merely_offered_leave_the_answer_free():
+    assert constraint_for(maker_of(), QWEN, None, TOOLS) is None
+
+
+def nested(depth):
+    return {"type": "array", "items": nested(depth - 1)} if depth else {"type": "null"}
+
+
+def test_a_schema_at_the_depth_limit_compiles():
+    assert constraint_for(maker_of(), QWEN, {"json": nested(63)}, {}).grammar
+
+
+@pytest.mark.parametrize(
+    ("form", "words"),
+    [
+        ({"json": nested(64)}, "deeper than 64"),
+        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json": {"$ref": "#/$defs/Missing"}}, "Missing"),
+        ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
+        ({"json": "{"}, "not valid JSON"),
+        ({"regex": "(a"}, "unclosed"),
+        ({"regex": "(?=a)"}, "look-around"),
+        ({"regex": "a" * 2**20}, "the limit is"),
+        ({"regex": "a", "choice": ["a"]}, "exactly one"),
+    ],
+)
+def test_what_cannot_be_enforced_is_refused(form, words):
+    with pytest.raises(InvalidRequestError, match=words):
+        constraint_for(maker_of(), QWEN, form, {})
