@@ -86,7 +86,7 @@ def _tiny_scenes() -> dict[str, Scene]:
     uneven = HeadLayout(5, 3, 24, 3, group_offset=2)
     return {
         "decode": Scene(even, [(1, 1), (1, 139), (1, 16)]),
-        "prefill": Scene(HeadLayout(3, 1, 16, 3), [(1, 3), (45, 45), (1, 2), (24, 90)]),
+        "prefill": Scene(HeadLayout(3, 1, 16, 3), [(1, 3), (45, 45), (2, 2), (24, 90)]),
         "uneven heads": Scene(uneven, [(1, 5), (23, 27)], pairs=5, head_norm=True),
         "window": Scene(HeadLayout(2, 1, 16, 7, 3), [(1, 40), (35, 47)], window=9),
         "drafts": Scene(
@@ -97,7 +97,7 @@ def _tiny_scenes() -> dict[str, Scene]:
 
 def _real_scenes() -> dict[str, Scene]:
     llama = HeadLayout(32, 8, 128, 4)
-    mixed = [(1, 1), (1, 2049), (1, 16), (300, 300), (1100, 1100), (1, 70), (257, 1500)]
+    mixed = [(1, 1), (1, 2049), (1, 16), (300, 300), (1100, 1100), (2, 70), (257, 1500)]
     plain = Scene(llama, mixed)
     return {
         "decode": Scene(llama, [(1, 1), (1, 20_001), (1, 16), (1, 129)]),

@@ -41,7 +41,9 @@ def _prefill_tiles(card: Card, padded: int, dtype: torch.dtype) -> _Tiles:
         return _Tiles(16, 16, 4 if padded <= 64 else 8, 1)
     if padded > 128:
         return _Tiles(64, 32, 8, 2)
-    return _Tiles(128, 64, 8, 3 if card.roomy or padded <= 64 else 2)
+    # The block table's load takes half of the stages, so five give K and V two buffers.
+    # Before Hopper, K and V pass through registers too, which leaves room for fewer keys.
+    return _Tiles(128, 64 if card.capability == 90 or padded <= 64 else 32, 8, 5)
 
 
 def _split_tiles(rows: int, padded: int, dtype: torch.dtype) -> _Tiles:
@@ -138,7 +140,9 @@ class Attention:
         """``count`` sequences of at most ``tokens`` new tokens, in tiles of ``rows``."""
         heads, query = self._heads, self._query
         tiles = _split_tiles(rows, self._padded, query.dtype)
-        spare = min(ceil_div(4 * self._card.processors, heads.num_kv_heads), 256)
+        # As many programs as the card holds at once, by their registers and shared memory.
+        resident = 4 if self._card.capability >= 90 else 3 if self._card.roomy else 2
+        spare = min(max(resident * self._card.processors // heads.num_kv_heads, 1), 256)
         part_rows = tokens * heads.num_heads
         for begin in range(first, first + count, SPLIT_SEQUENCES):
             size = min(first + count - begin, SPLIT_SEQUENCES)

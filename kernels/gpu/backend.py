@@ -55,7 +55,7 @@ class GpuKernels(Kernels[Matrices, Matrices, KvCache]):
         return self.pack_experts([weight])
 
     def pack_experts(self, weights: Sequence[Weight]) -> Matrices:
-        return packing.pack(weights, self.dtype, self.device)
+        return packing.pack(self._card, weights, self.dtype, self.device)
 
     def allocate_cache(self, num_blocks: int, heads: HeadLayout) -> KvCache:
         shape = 2, num_blocks, BLOCK_SIZE, heads.num_kv_heads, heads.head_dim

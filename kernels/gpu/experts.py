@@ -91,7 +91,7 @@ def experts(
     count = len(gate_up.values)
     nominal = power_of_two(tokens) * top_k
     # Twice the mean, since an expert that overflows its tile has its weights read again.
-    height = products.tile_height(ceil_div(2 * nominal, count), x.dtype)
+    height = products.tile_height(gate_up, ceil_div(2 * nominal, count), x.dtype)
     groups = _groups(ids, count, height)
 
     if gate_up.input_order is not None:

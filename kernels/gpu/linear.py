@@ -24,7 +24,7 @@ def linear(
     if len(x) > FUSED_ROWS and dtype == x.dtype:
         return F.linear(x, products.dequantize(matrix, dtype), bias)
 
-    height = products.tile_height(len(x), x.dtype)
+    height = products.tile_height(matrix, len(x), x.dtype)
     tiles = ceil_div(power_of_two(len(x)), height)
     splits = products.count_splits(card, matrix, tiles, height, x.dtype)
     if splits == 1:

@@ -7,6 +7,7 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
+from shardwell.kernels.gpu.card import Card
 from shardwell.kernels.weights import DenseWeight, Fp8Weight, IntWeight, Weight
 
 
@@ -33,17 +34,20 @@ class Matrices:
     format: Format
     outputs: int
     columns: int
-    values: Tensor  # dense: [count, outputs, columns]; else uint8 [count, steps, outputs, bytes]
+    values: Tensor  # dense: [count, outputs, columns]; else int32 [count, steps, outputs, words]
     step: int = 0
+    run: int = 0  # see ``_words``
     scales: Tensor | None = None  # int32 [count, groups, outputs]: float32 bits, see ZERO_BITS
     input_order: Tensor | None = None  # int32 [count, columns]
 
 
-def pack(weights: Sequence[Weight], dtype: torch.dtype, device: torch.device) -> Matrices:
+def pack(
+    card: Card, weights: Sequence[Weight], dtype: torch.dtype, device: torch.device
+) -> Matrices:
     dense = [weight for weight in weights if isinstance(weight, DenseWeight)]
     if not dense:
         quantised = [weight for weight in weights if not isinstance(weight, DenseWeight)]
-        return _pack_quantised(quantised, dtype, device)
+        return _pack_quantised(card, quantised, dtype, device)
     outputs, columns = dense[0].values.shape
     values = torch.empty(len(weights), outputs, columns, dtype=dtype, device=device)
     for target, weight in zip(values, dense, strict=True):
@@ -52,38 +56,44 @@ def pack(weights: Sequence[Weight], dtype: torch.dtype, device: torch.device) ->
 
 
 def _pack_quantised(
-    weights: Sequence[IntWeight | Fp8Weight], dtype: torch.dtype, device: torch.device
+    card: Card, weights: Sequence[IntWeight | Fp8Weight], dtype: torch.dtype, device: torch.device
 ) -> Matrices:
     first = weights[0]
     form = Format.FP8 if isinstance(first, Fp8Weight) else Format[f"INT{first.bits}"]
     outputs, columns = first.codes.shape
     step = min(first.group_size & -first.group_size, 32 if dtype == torch.float32 else 128)
-    shape = len(weights), columns // step, outputs, step // 2 if form == Format.INT4 else step
-    values = torch.empty(shape, dtype=torch.uint8, device=device)
+    run = 2 if card.capability == 90 else 4
+    shape = len(weights), columns // step, outputs, step // (8 if form == Format.INT4 else 4)
+    values = torch.empty(shape, dtype=torch.int32, device=device)
     shape_of_scales = len(weights), columns // first.group_size, outputs
     scales = torch.empty(shape_of_scales, dtype=torch.int32, device=device)
     for index, weight in enumerate(weights):
         codes = weight.codes.to(device)
         scales[index] = _scale_words(weight, codes, form).T
-        if form == Format.INT4:
-            codes = codes[:, 0::2] | codes[:, 1::2] << 4
-        values[index] = _deal(codes.unflatten(1, (columns // step, -1)), form).transpose(0, 1)
+        values[index] = _words(codes, form, step, run).transpose(0, 1)
 
     order = None
     if any(weight.input_order is not None for weight in weights):
         plain = torch.arange(columns, dtype=torch.int32)
         orders = [plain if weight.input_order is None else weight.input_order for weight in weights]
         order = torch.stack(orders).to(device, torch.int32)
-    return Matrices(form, outputs, columns, values, step, scales, order)
+    return Matrices(form, outputs, columns, values, step, run, scales, order)
 
 
-def _deal(steps: Tensor, form: Format) -> Tensor:
-    """Put side by side the bytes that one thread will need.
+def _words(codes: Tensor, form: Format, step: int, run: int) -> Tensor:
+    """``[outputs, steps, words]``, ordered so that unpacking moves nothing between threads.
 
-    A tensor core takes a row from four threads, which hold its pairs of columns in turn.
+    A tensor core takes a row from four threads, which hold ``run`` of its columns in turn. Each
+    thread's codes are put side by side. Even ones go in the low half of a word and odd ones in
+    the high half, so that one shift and one mask give a register with two neighbours in it.
     """
-    pair = 1 if form == Format.INT4 else 2
-    return steps.unflatten(2, (-1, 4, pair)).transpose(2, 3).flatten(2)
+    per_word = 8 if form == Format.INT4 else 4
+    threads = min(step // per_word, 4)
+    dealt = codes.reshape(-1, step // (threads * run), threads, run).transpose(1, 2)
+    halves = dealt.reshape(-1, per_word // 2, 2).transpose(1, 2).flatten()
+    if form == Format.INT4:
+        halves = halves[0::2] | halves[1::2] << 4
+    return halves.view(torch.int32).view(len(codes), -1, step // per_word)
 
 
 def _scale_words(weight: IntWeight | Fp8Weight, codes: Tensor, form: Format) -> Tensor:

@@ -19,120 +19,153 @@ from shardwell.kernels.gpu.packing import ZERO_BITS, Format, Matrices
 
 _DENSE = tl.constexpr(Format.DENSE.value)
 _INT4 = tl.constexpr(Format.INT4.value)
-_INT8 = tl.constexpr(Format.INT8.value)
+_FP8 = tl.constexpr(Format.FP8.value)
 _INT4_ZERO = tl.constexpr((1 << ZERO_BITS[Format.INT4]) - 1)
 _INT8_ZERO = tl.constexpr((1 << ZERO_BITS[Format.INT8]) - 1)
 
 
 @triton.jit
-def _unpack(
-    values, scales, step, steps_per_group, output, outputs,
-    FORMAT: tl.constexpr, STEP: tl.constexpr, DTYPE: tl.constexpr,
-):  # fmt: skip
-    """One step of some outputs: ``[outputs, STEP]`` exact numbers, and the scale of each row.
+def _halves(pairs, RUN: tl.constexpr):
+    """The 16-bit halves of ``[outputs, words, ...]``, in the order of the columns."""
+    OUTPUTS: tl.constexpr = pairs.shape[0]
+    THREADS: tl.constexpr = 4 if pairs.shape[1] >= 4 else pairs.shape[1]
+    STEP: tl.constexpr = 2 * pairs.numel // OUTPUTS
+    halves = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
+    dealt = halves.reshape(OUTPUTS, THREADS, STEP // (THREADS * RUN), RUN)
+    return dealt.permute(0, 2, 1, 3).reshape(OUTPUTS, STEP)
+
+
+@triton.jit
+def _centre_bfloat16(pairs, zero):
+    """The low nibble of each half of ``pairs``, less ``zero``, as two bfloat16 values.
+
+    This is the float16 case of ``_unpack`` with 128 for 1024. It is in PTX because the compiler
+    takes six instructions over what needs two, and that would set the pace of a decode.
+    """
+    negated = zero | 0xC300
+    return tl.inline_asm_elementwise(
+        """{
+        .reg .b32 biased, one;
+        lop3.b32 biased, $1, 0x000F000F, 0x43004300, 0xEA;
+        mov.b32 one, 0x3F803F80;
+        fma.rn.bf16x2 $0, biased, one, $2;
+        }""",  # ((pairs & nibbles) | 128) * 1 + -(128 + zero)
+        "=r,r,r",
+        [pairs, negated << 16 | negated],
+        dtype=tl.int32,
+        is_pure=True,
+        pack=1,
+    )
+
+
+@triton.jit
+def _unpack(words, scales, FORMAT: tl.constexpr, RUN: tl.constexpr, DTYPE: tl.constexpr):
+    """One step of some outputs: ``[outputs, step]`` exact numbers, and the scale of each row.
 
     Integers are placed in the mantissa of a power of two, which is then subtracted along with the
     zero point. The instruction that converts an integer is too slow to keep up with memory.
     """
-    OUTPUTS: tl.constexpr = output.shape[0]
-    BYTES: tl.constexpr = STEP // 2 if FORMAT == _INT4 else STEP
-    inside = output < outputs
-    at = (step.to(tl.int64) * outputs + output)[:, None] * BYTES + tl.arange(0, BYTES)[None, :]
-    codes = tl.load(values + at, inside[:, None], 0)
-    word = tl.load(scales + (step // steps_per_group).to(tl.int64) * outputs + output, inside, 0)
-    if FORMAT == _INT4:
-        codes = codes.reshape(OUTPUTS, 4, BYTES // 4).permute(0, 2, 1).reshape(OUTPUTS, BYTES)
-        codes = tl.join(codes & 15, codes >> 4).reshape(OUTPUTS, STEP)
-        zero = (word & _INT4_ZERO)[:, None]
-        word &= ~_INT4_ZERO
-    else:
-        codes = codes.reshape(OUTPUTS, 4, BYTES // 8, 2).permute(0, 2, 1, 3).reshape(OUTPUTS, STEP)
-        if FORMAT == _INT8:
-            zero = (word & _INT8_ZERO)[:, None]
-            word &= ~_INT8_ZERO
-
-    if FORMAT != _INT4 and FORMAT != _INT8:
+    if FORMAT == _FP8:
         # With its exponent in the low four bits of float16's five, e4m3 reads as 1/256 of itself.
-        bits = codes.to(tl.uint16)
-        numbers = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True)
-        numbers = numbers.to(tl.float32).to(DTYPE)
-    elif DTYPE == tl.float16 or (DTYPE == tl.bfloat16 and FORMAT == _INT4):
-        BASE: tl.constexpr = 0x6400 if DTYPE == tl.float16 else 0x4300  # 1024 and 128
-        numbers = (codes.to(tl.int16) | BASE).to(DTYPE, bitcast=True)
-        numbers -= (zero | BASE).to(tl.int16).to(DTYPE, bitcast=True)
+        pairs = tl.join(words << 8, words)
+        pairs = (pairs >> 1 & 0x3F803F80) | (pairs & ~0x7FFF7FFF)
+        numbers = _halves(pairs, RUN).to(tl.float16, bitcast=True).to(DTYPE)
     else:
-        wide = (codes.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)  # 2**23
-        numbers = (wide - (zero | 0x4B000000).to(tl.float32, bitcast=True)).to(DTYPE)
-    return numbers, word.to(tl.float32, bitcast=True)
+        if FORMAT == _INT4:
+            pairs = tl.join(tl.join(words, words >> 8), tl.join(words >> 4, words >> 12))
+            zero = scales & _INT4_ZERO
+        else:
+            pairs = tl.join(words, words >> 8)
+            zero = scales & _INT8_ZERO
+        scales ^= zero
+        if FORMAT == _INT4 and tl.bfloat16 == DTYPE:
+            pairs = _centre_bfloat16(pairs, zero[:, None, None, None])
+            numbers = _halves(pairs, RUN).to(DTYPE, bitcast=True)
+        else:
+            pairs &= 0x000F000F if FORMAT == _INT4 else 0x00FF00FF
+            numbers = _halves(pairs | 0x64006400, RUN).to(tl.float16, bitcast=True)  # 1024 + code
+            numbers -= (zero | 0x6400).to(tl.int16).to(tl.float16, bitcast=True)[:, None]
+            numbers = numbers.to(DTYPE)
+    return numbers, scales.to(tl.float32, bitcast=True)
 
 
-@triton.jit(do_not_specialize=["rows", "fan_out", "steps_per_group", "row_weights"])
+@triton.jit(do_not_specialize=["rows", "fan_out", "row_weights"])
 def _product(
     out, x, values, scales, bias, tile_rows, tile_matrices, row_weights,
-    rows, fan_out, outputs, columns, steps_per_group,
+    rows, fan_out, outputs, columns,
     FORMAT: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, STEP: tl.constexpr,
+    RUN: tl.constexpr, STEPS_PER_GROUP: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """One tile of ``out[rows, splits, outputs]``, from one split of the columns."""
+    WORDS: tl.constexpr = STEP // 8 if FORMAT == _INT4 else STEP // 4
     tile = tl.program_id(0)
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     split = tl.program_id(2)
     splits = tl.num_programs(2)
     steps = tl.cdiv(columns, STEP)
     row = tile * ROWS + tl.arange(0, ROWS)
+    source = row
+    matrix = tl.full([], 0, tl.int64)
     if tile_matrices is not None:
         matrix = tl.load(tile_matrices + tile).to(tl.int64)
         if matrix < 0:
             return
         row = tl.load(tile_rows + row)
         source = row // fan_out
-        values += (
-            matrix * outputs * steps * (STEP // 2)
-            if FORMAT == _INT4
-            else matrix * outputs * columns
-        )
-        if scales is not None:
-            scales += matrix * outputs * (steps // steps_per_group)
-    else:
-        source = row
     real = row < rows
-    x += source.to(tl.int64)[None, :] * columns
+    held = output < outputs
+    column = tl.arange(0, STEP)
+    x += source.to(tl.int64)[None, :] * columns + column[:, None]
+    if FORMAT == _DENSE:
+        values += (matrix * outputs + output)[:, None] * columns + column[None, :]
+    else:
+        values += (matrix * steps * outputs + output)[:, None] * WORDS + tl.arange(0, WORDS)[
+            None, :
+        ]
+        scales += matrix * (steps // STEPS_PER_GROUP) * outputs + output
 
     total = tl.zeros([OUTPUTS, ROWS], tl.float32)
-    for step in range(split * steps // splits, (split + 1) * steps // splits):
-        column = step * STEP + tl.arange(0, STEP)
+    # Stages given here, rather than at the launch, also prefetch the scales.
+    for step in tl.range(split * steps // splits, (split + 1) * steps // splits, num_stages=STAGES):
         if FORMAT == _DENSE:
-            inputs = tl.load(x + column[:, None], real[None, :] & (column < columns)[:, None], 0.0)
-            at = output.to(tl.int64)[:, None] * columns + column[None, :]
-            inside = (output < outputs)[:, None] & (column < columns)[None, :]
-            total = tl.dot(tl.load(values + at, inside, 0.0), inputs, total, input_precision="ieee")
+            inside = column < columns - step * STEP
+            inputs = tl.load(x + step * STEP, real[None, :] & inside[:, None], 0.0)
+            numbers = tl.load(values + step * STEP, held[:, None] & inside[None, :], 0.0)
+            total = tl.dot(numbers, inputs, total, input_precision="ieee")
         else:
-            inputs = tl.load(x + column[:, None], real[None, :], 0.0)
-            numbers, scale = _unpack(
-                values, scales, tl.cast(step, tl.int32), steps_per_group, output, outputs,
-                FORMAT, STEP, inputs.dtype,
-            )  # fmt: skip
-            total += tl.dot(numbers, inputs, input_precision="ieee") * scale[:, None]
+            inputs = tl.load(x + step * STEP, real[None, :], 0.0)
+            words = tl.load(values + tl.cast(outputs, tl.int64) * WORDS * step, held[:, None], 0)
+            scale = tl.load(
+                scales + tl.cast(outputs, tl.int64) * (step // STEPS_PER_GROUP), held, 0
+            )
+            numbers, factor = _unpack(words, scale, FORMAT, RUN, inputs.dtype)
+            total += tl.dot(numbers, inputs, input_precision="ieee") * factor[:, None]
 
     if bias is not None:
-        total += tl.load(bias + output, output < outputs, 0.0).to(tl.float32)[:, None]
+        total += tl.load(bias + output, held, 0.0).to(tl.float32)[:, None]
     if row_weights is not None:
         total *= tl.load(row_weights + row, real, 0.0)[None, :]
     at = (row.to(tl.int64) * splits + split)[None, :] * outputs + output[:, None]
-    tl.store(out + at, total, real[None, :] & (output < outputs)[:, None])
+    tl.store(out + at, total, real[None, :] & held[:, None])
 
 
 @triton.jit(do_not_specialize=["steps_per_group"])
 def _dequantize(
     out, values, scales, outputs, columns, steps_per_group,
-    FORMAT: tl.constexpr, OUTPUTS: tl.constexpr, STEP: tl.constexpr,
+    FORMAT: tl.constexpr, OUTPUTS: tl.constexpr, STEP: tl.constexpr, RUN: tl.constexpr,
 ):  # fmt: skip
-    step = tl.program_id(0)
+    WORDS: tl.constexpr = STEP // 8 if FORMAT == _INT4 else STEP // 4
+    step = tl.program_id(0).to(tl.int64)
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
-    numbers, scale = _unpack(
-        values, scales, step, steps_per_group, output, outputs, FORMAT, STEP, tl.float32
+    held = output < outputs
+    at = (step * outputs + output)[:, None] * WORDS + tl.arange(0, WORDS)[None, :]
+    words = tl.load(values + at, held[:, None], 0)
+    scale = tl.load(scales + step // steps_per_group * outputs + output, held, 0)
+    numbers, factor = _unpack(words, scale, FORMAT, RUN, tl.float32)
+    targets = (
+        out + output.to(tl.int64)[:, None] * columns + step * STEP + tl.arange(0, STEP)[None, :]
     )
-    at = output.to(tl.int64)[:, None] * columns + (step * STEP + tl.arange(0, STEP))[None, :]
-    tl.store(out + at, numbers * scale[:, None], (output < outputs)[:, None])
+    tl.store(targets, numbers * factor[:, None], held[:, None])
 
 
 @dataclass(frozen=True)
@@ -144,13 +177,17 @@ class Groups:
     tile_matrices: Tensor  # [tiles]; -1 marks an empty tile
 
 
-def tile_height(rows: int, dtype: torch.dtype) -> int:
+def tile_height(matrices: Matrices, rows: int, dtype: torch.dtype) -> int:
     """Rows in a tile, for a matrix that is expected to meet ``rows`` of them."""
-    return 16 if dtype == torch.float32 else min(max(power_of_two(rows), 16), 64)
+    if dtype == torch.float32:
+        return 16
+    if matrices.format == Format.DENSE and rows > 256:
+        return 128  # with scales there are two accumulators, which would not fit the registers
+    return min(max(power_of_two(rows), 16), 64)
 
 
 def _tile_width(height: int, dtype: torch.dtype) -> int:
-    return 32 if dtype == torch.float32 else 128 if height == 64 else 64
+    return 32 if dtype == torch.float32 else 128 if height >= 64 else 64
 
 
 def count_splits(
@@ -158,7 +195,7 @@ def count_splits(
 ) -> int:
     """Into how many parts to cut the columns, so that ``tiles`` of rows fill the card."""
     programs = tiles * ceil_div(matrices.outputs, _tile_width(height, dtype))
-    wanted = (1 if height == 64 else 4) * card.processors
+    wanted = (1 if height >= 64 else 4) * card.processors
     return max(min(wanted // programs, matrices.columns // 256, 16), 1)
 
 
@@ -192,9 +229,9 @@ def multiply(
         out, x, matrices.values, matrices.scales, bias,
         groups and groups.tile_rows, groups and groups.tile_matrices, row_weights,
         rows, rows // max(len(x), 1), matrices.outputs, matrices.columns,
-        _steps_per_group(matrices),
         matrices.format.value, height, width, matrices.step or 128 // x.element_size(),
-        num_warps=8 if height == 64 else 4, num_stages=4 if card.roomy or height < 64 else 3,
+        matrices.run, _steps_per_group(matrices), 4 if card.roomy or height < 64 else 3,
+        num_warps=8 if height >= 64 else 4,
     )  # fmt: skip
     return out
 
@@ -204,6 +241,6 @@ def dequantize(matrix: Matrices, dtype: torch.dtype) -> Tensor:
     out = matrix.values.new_empty(matrix.outputs, matrix.columns, dtype=dtype)
     _dequantize[matrix.columns // matrix.step, ceil_div(matrix.outputs, 32)](
         out, matrix.values, matrix.scales, matrix.outputs, matrix.columns,
-        _steps_per_group(matrix), matrix.format.value, 32, matrix.step,
+        _steps_per_group(matrix), matrix.format.value, 32, matrix.step, matrix.run,
     )  # fmt: skip
     return out

@@ -41,7 +41,7 @@ def _rms_norm(out, x, residual, weight, eps, width, BLOCK: tl.constexpr):
         values = total.to(tl.float32)
     scale = tl.rsqrt(tl.sum(values * values) / width + eps)
     if residual is not None:
-        # After the sum, which every warp has joined: in a narrow row several read each element.
+        # Only after the sum, which all warps join, has every read of the old values been made.
         tl.store(residual + at, total, inside)
     tl.store(out + at, values * scale * gain, inside)
 

@@ -1,0 +1,41 @@
+#!/usr/bin/env python
+"""Compile every variant of the GPU kernels for the A100, A10 and H100. Needs no GPU.
+
+Fails if one spills registers, needs more shared memory than its card has, or uses TF32 for
+float32. The whole matrix takes about half an hour of one core; the options narrow it.
+"""
+
+import argparse
+import sys
+from itertools import product
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from tests.support.gpu_compiler import CARDS, build, faults
+from tests.support.gpu_workloads import MODELS
+
+AXES = {
+    "card": list(CARDS),
+    "dtype": ["bfloat16", "float16", "float32"],
+    "model": list(MODELS),
+    "form": ["dense", "int4", "int4-act-order", "int8", "fp8"],
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name, choices in AXES.items():
+        parser.add_argument(f"--{name}", nargs="+", choices=choices, default=choices)
+    failed = False
+    for card, dtype, model, form in product(*vars(parser.parse_args()).values()):
+        used = build(card, dtype, model, form, "warm_up")
+        found = faults(card, dtype, used)
+        verdict = "; ".join(found) or "ok"
+        print(f"{card}, {dtype}, {model}, {form}: {len(used)} variants, {verdict}", flush=True)
+        failed |= bool(found)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,65 @@
+"""The GPU kernels as real models launch them, compiled for cards that are not here.
+
+Every call runs on meta tensors, so one that read a value on the host would raise.
+``scripts/compile_kernels.py`` compiles the combinations that are left out here.
+"""
+
+import pytest
+
+from tests.support.gpu_process import triton_process
+
+pytest.importorskip("triton")
+
+
+@pytest.fixture(scope="module")
+def call():
+    with triton_process("tests.support.gpu_compiler", interpret=False) as call:
+        yield call
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype", "model", "form", "expert_form"),
+    [
+        ("H100", "bfloat16", "Llama-3.1-8B", "int4", "int4-act-order"),
+        ("A10", "bfloat16", "Qwen2.5-32B at TP=3", "int4-act-order", "fp8"),
+        ("A100", "float16", "SmolLM2-135M", "int8", "int4-act-order"),
+    ],
+)
+def test_every_kernel_fits_the_card(call, card, dtype, model, form, expert_form):
+    used = call("build", card, dtype, model, form, "tour")
+    used += call("build", card, dtype, "Qwen3-30B-A3B", expert_form, "small_mlp")
+    assert {kernel.name for kernel in used} == call("launched_kernels")
+    assert call("faults", card, dtype, used) == []
+
+
+def test_float32_is_not_rounded_to_tf32(call):
+    used = call("build", "A10", "float32", "SmolLM2-135M", "int4", "products")
+    assert {"_product", "_shrink", "_expand", "split_attention"} <= {kernel.name for kernel in used}
+    assert call("faults", "A10", "float32", used) == []
+
+
+@pytest.mark.parametrize(
+    ("model", "form", "decodes", "chunks", "most"),
+    [
+        ("Llama-3.1-8B", "dense", 1, [], 10),
+        ("Llama-3.1-8B", "dense", 256, [], 10),
+        ("Llama-3.1-8B", "dense", 100, [(128, 128)] * 50, 11),
+        ("Llama-3.1-8B", "int4", 1, [], 14),
+        ("Qwen3-30B-A3B", "dense", 32, [], 13),
+    ],
+)
+def test_a_layer_takes_few_launches(call, model, form, decodes, chunks, most):
+    names = call("layer_launches", model, form, decodes, chunks)
+    assert 10 <= len(names) <= most, names
+
+
+@pytest.mark.parametrize(
+    ("card", "model", "form"),
+    [
+        ("H100", "Llama-3.1-8B", "int4"),
+        ("A10", "Qwen2.5-32B at TP=3", "int8"),
+        ("A100", "Qwen3-30B-A3B", "dense"),
+    ],
+)
+def test_nothing_compiles_after_the_warm_up(call, card, model, form):
+    assert call("variants_missed_by_warm_up", card, model, form) == []

@@ -1,0 +1,57 @@
+"""The GPU kernels against the reference, in Triton's interpreter.
+
+Its bfloat16 ``tl.dot`` is silently wrong, so that type is left to ``scripts/gpu_check.py``.
+"""
+
+import pytest
+
+from shardwell.kernels.conformance import cases
+from tests.support.gpu_process import triton_process
+
+pytest.importorskip("triton")
+
+NAMES = list(cases(tiny=True))
+# Logits are float32 whatever the model's type, and only float16 can overflow.
+IN_FLOAT32 = [name for name in NAMES if not name.startswith(("sample", "best", "large"))]
+
+
+@pytest.fixture(scope="module")
+def call():
+    with triton_process("tests.support.gpu_interpreter", interpret=True) as call:
+        yield call
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_float16_matches_the_reference(call, name):
+    call("conform", name, "float16")
+
+
+@pytest.mark.parametrize("name", IN_FLOAT32)
+def test_float32_matches_the_reference(call, name):
+    call("conform", name, "float32")
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        "more_sequences_than_one_launch",
+        "blocks_beyond_32_bits",
+        "experts_of_which_some_are_reordered",
+        "int4_unpacks_exactly_to_bfloat16",
+    ],
+)
+def test_special_case_matches_the_reference(call, check):
+    call(check)
+
+
+def test_only_long_whole_prompts_go_to_flash_attention(call):
+    assert call("flash_between_other_chunks") == [21, 20, 23]
+
+
+def test_a_nan_fp8_weight_is_not_read_as_a_number(call):
+    assert call("nan_weight_spoils_only_its_output") == [False, False, True, False]
+
+
+@pytest.mark.parametrize(("kind", "share"), [("int4", 0.27), ("int8", 0.52), ("fp8", 0.52)])
+def test_quantised_weights_stay_packed(call, kind, share):
+    assert call("packed_share", kind) < share

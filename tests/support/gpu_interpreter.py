@@ -1,0 +1,142 @@
+"""Checks of the GPU kernels that run in Triton's interpreter; see ``gpu_process``."""
+
+import re
+import tempfile
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.runtime import interpreter
+
+from shardwell.kernels.conformance import cases
+from shardwell.kernels.conformance.attention import Scene, attend
+from shardwell.kernels.conformance.products import Layout
+from shardwell.kernels.conformance.trial import Trial
+from shardwell.kernels.gpu import Card, GpuKernels, attention, products
+from shardwell.kernels.shapes import BLOCK_SIZE, HeadLayout
+
+np.seterr(all="ignore")  # NaN and overflow are among the inputs
+torch.set_num_threads(1)
+
+HOPPER = Card(90, 2, 227 * 1024)
+
+
+def conform(name, dtype):
+    # Hopper's packing differs, so each type takes one of the two.
+    card = HOPPER if dtype == "float32" else None
+    cases(tiny=True)[name](GpuKernels(getattr(torch, dtype), "cpu", card))
+
+
+def half_precision():
+    return Trial(GpuKernels(torch.float16, "cpu"))
+
+
+def flash_between_other_chunks():
+    """Returns the lengths that went to torch's FlashAttention."""
+    scene = Scene(HeadLayout(4, 2, 16, 2), [(1, 2), (21, 21), (20, 20), (20, 22), (23, 23), (2, 2)])
+    library = torch.nn.functional.scaled_dot_product_attention
+    with (
+        mock.patch.object(attention, "FLASH_TOKENS", 20),
+        mock.patch.object(attention.F, "scaled_dot_product_attention", wraps=library) as spy,
+    ):
+        attend(half_precision(), scene)
+    return [call.args[0].shape[2] for call in spy.call_args_list]
+
+
+def more_sequences_than_one_launch():
+    with mock.patch.object(attention, "SPLIT_SEQUENCES", 2):
+        attend(half_precision(), Scene(HeadLayout(2, 1, 16, 2), [(1, 3), (1, 5), (1, 2)]))
+
+
+def blocks_beyond_32_bits():
+    """The cache is a sparse file, of which only the last few blocks are ever touched."""
+
+    def allocate(num_blocks, heads):
+        shape = 2, num_blocks, BLOCK_SIZE, heads.num_kv_heads, heads.head_dim
+        with tempfile.NamedTemporaryFile() as file:
+            size = int(np.prod(shape))
+            data = torch.from_file(file.name, shared=True, size=size, dtype=torch.float16)
+        return attention.KvCache(*data.view(shape))
+
+    trial = half_precision()
+    trial.kernels.allocate_cache = allocate
+    first_block = 2**31 // (BLOCK_SIZE * 16)
+    attend(trial, Scene(HeadLayout(8, 1, 16, 8), [(1, 4), (9, 12)], first_block=first_block))
+
+
+def nan_weight_spoils_only_its_output():
+    trial = half_precision()
+    weight = Layout("fp8", 16).draw(trial, 4, 32)
+    weight.codes[2, 20] = 0xFF
+    y = trial.kernels.linear(trial.activations(1, 32), trial.kernels.pack(weight))
+    return y[0].isnan().tolist()
+
+
+def experts_of_which_some_are_reordered():
+    trial = half_precision()
+    stack = [Layout("int4", 16, shuffled=True).draw(trial, 32, 32) for _ in range(2)]
+    stack[0] = replace(stack[0], input_order=None)
+    down = [Layout("int4", 16).draw(trial, 32, 16) for _ in range(2)]
+    x, ids, weights = trial.activations(2, 32), trial.indices([[0], [1]]), torch.ones(2, 1)
+    trial.close(
+        *(
+            kernels.experts(x, ids, weights, *map(kernels.pack_experts, (stack, down)))
+            for kernels in (trial.kernels, trial.reference)
+        )
+    )
+
+
+def _evaluate_ptx(source, operands):
+    """The three instructions that the int4 kernel writes by hand, as the PTX manual has them."""
+    registers = {f"${index + 1}": value.view(np.uint32) for index, value in enumerate(operands)}
+    for name, listed in re.findall(r"^\s*(\w[\w.]+) (.*);", source, re.MULTILINE):
+        target, *sources = listed.split(", ")
+        values = [
+            registers[s] if s in registers else np.full(operands[0].shape, int(s, 16), np.uint32)
+            for s in sources
+        ]
+        if name == "lop3.b32":
+            *inputs, table = values
+            result = 0
+            for bit in range(32):
+                a, b, c = (value >> bit & 1 for value in inputs)
+                result |= (table >> (4 * a + 2 * b + c) & 1) << bit
+        elif name == "fma.rn.bf16x2":
+            a, b, c = (torch.from_numpy(v.copy()).view(torch.bfloat16).double() for v in values)
+            result = (a * b + c).bfloat16().view(torch.uint32).numpy()
+        else:
+            assert name == "mov.b32"
+            (result,) = values
+        registers[target] = result
+    return registers["$0"].view(np.int32)
+
+
+@triton.jit
+def _unpack_bfloat16(out, values, scales, RUN: tl.constexpr):
+    row = tl.arange(0, 64)
+    words = tl.load(values + row[:, None] * 16 + tl.arange(0, 16)[None, :])
+    numbers, _ = products._unpack(words, tl.load(scales + row), products._INT4, RUN, tl.bfloat16)
+    tl.store(out + row[:, None] * 128 + tl.arange(0, 128)[None, :], numbers)
+
+
+def int4_unpacks_exactly_to_bfloat16():
+    def inline_asm(builder, source, constraints, values, *_):
+        result = _evaluate_ptx(source, [value.data for value in values])
+        return mock.Mock(get_result=lambda _: interpreter.TensorHandle(result, tl.int32))
+
+    trial = Trial(GpuKernels(torch.bfloat16, "cpu", HOPPER))
+    weight = Layout("int4", 128).draw(trial, 64, 128)
+    matrix, out = trial.kernels.pack(weight), torch.empty(64, 128, dtype=torch.bfloat16)
+    with mock.patch.object(interpreter.InterpreterBuilder, "create_inline_asm", inline_asm):
+        _unpack_bfloat16[(1,)](out, matrix.values, matrix.scales, matrix.run)
+    trial.equal(out, (weight.codes - weight.zeros).bfloat16())
+
+
+def packed_share(kind):
+    """The bytes of a packed matrix over those of the same matrix in 16 bits."""
+    trial = half_precision()
+    matrix = trial.kernels.pack(Layout(kind, 128).draw(trial, 64, 256))
+    return (matrix.values.nbytes + matrix.scales.nbytes) / (2 * 64 * 256)

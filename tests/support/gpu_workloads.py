@@ -1,0 +1,144 @@
+"""The kernel calls of real models, on meta tensors."""
+
+from dataclasses import dataclass
+
+import torch
+
+from shardwell.kernels.interface import Batch, HeadNorm, LoraBank, Rope, SamplingRows
+from shardwell.kernels.shapes import HeadLayout
+from shardwell.kernels.weights import DenseWeight, Fp8Weight, IntWeight
+
+
+@dataclass(frozen=True)
+class Shape:
+    hidden: int
+    mlp: int
+    vocabulary: int
+    heads: HeadLayout
+    bias: bool = False
+    head_norm: bool = False
+    window: int = 0
+    experts: int = 0
+    top_k: int = 0
+
+
+MODELS = {
+    "Llama-3.1-8B": Shape(4096, 14336, 128_256, HeadLayout(32, 8, 128, 4)),
+    "Qwen2.5-32B at TP=3": Shape(5120, 9216, 50_688, HeadLayout(13, 4, 128, 5, 4), bias=True),
+    "SmolLM2-135M": Shape(576, 1536, 49_152, HeadLayout(9, 3, 64, 3)),
+    "Phi-3-mini": Shape(3072, 8192, 32_064, HeadLayout(32, 32, 96, 1), window=2047),
+    "Qwen3-30B-A3B": Shape(
+        2048, 768, 151_936, HeadLayout(32, 4, 128, 8), head_norm=True, experts=128, top_k=8
+    ),
+    "Mixtral-8x7B": Shape(4096, 14336, 32_000, HeadLayout(32, 8, 128, 4), experts=8, top_k=2),
+}
+
+
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def indices(count, offset):
+    """A view at any alignment, as a runner cuts them from one buffer."""
+    return empty(offset + count, dtype=torch.int32)[offset:]
+
+
+def make_batch(decodes, chunks=(), table_width=8192):
+    tokens, sequences = decodes + sum(new for new, _ in chunks), decodes + len(chunks)
+    per_token = [indices(tokens, index * tokens) for index in range(4)]
+    per_sequence = [indices(count, tokens) for count in (sequences + 1, sequences, sequences)]
+    tables = empty(1024, table_width, dtype=torch.int32)
+    return Batch(*per_token, *per_sequence, tables, decodes, tuple(chunks))
+
+
+def make_weight(form, outputs, columns):
+    """``form`` is dense, fp8, int8, int4 or int4-act-order."""
+    if form == "dense":
+        return DenseWeight(empty(outputs, columns))
+    group = columns if form == "int8" else min(columns & -columns, 128)
+    codes, scales = empty(outputs, columns, dtype=torch.uint8), empty(outputs, columns // group)
+    if form == "fp8":
+        return Fp8Weight(codes, scales, group)
+    order = empty(columns, dtype=torch.int32) if form.endswith("order") else None
+    return IntWeight(codes, scales, scales.short(), int(form[3]), group, order)
+
+
+class Workload:
+    def __init__(self, kernels, shape, form="dense"):
+        self.kernels, self.shape = kernels, shape
+        heads, hidden = shape.heads, shape.hidden
+        self.qkv_width = (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim
+        self.table = kernels.pack(make_weight("dense", shape.vocabulary, hidden))
+        self.qkv = kernels.pack(make_weight(form, self.qkv_width, hidden))
+        self.out = kernels.pack(make_weight(form, hidden, heads.num_heads * heads.head_dim))
+        self.gate_up, self.down = (
+            kernels.pack_experts([make_weight(form, *sides)] * (shape.experts or 1))
+            for sides in ((2 * shape.mlp, hidden), (hidden, shape.mlp))
+        )
+        self.cache = kernels.allocate_cache(200_000, heads)
+
+    def activations(self, *shape):
+        return empty(*shape, dtype=self.kernels.dtype)
+
+    def attention(self, batch):
+        kernels, heads = self.kernels, self.shape.heads
+        qkv = self.activations(len(batch.token_ids), self.qkv_width)
+        angles, gain = empty(131_072, heads.head_dim // 2), self.activations(heads.head_dim)
+        norm = HeadNorm(gain, gain, 1e-6) if self.shape.head_norm else None
+        query = kernels.rope_and_cache(qkv, self.cache, batch, heads, Rope(angles, angles), norm)
+        return kernels.attention(query, self.cache, batch, heads, self.shape.window)
+
+    def mlp(self, rows):
+        kernels, shape = self.kernels, self.shape
+        x = self.activations(rows, shape.hidden)
+        if not shape.experts:
+            return kernels.linear(kernels.silu_mul(kernels.linear(x, self.gate_up)), self.down)
+        ids, weights = kernels.route(self.activations(rows, shape.experts), shape.top_k, True)
+        return kernels.experts(x, ids, weights, self.gate_up, self.down)
+
+    def layer(self, batch):
+        kernels, shape, rows = self.kernels, self.shape, len(batch.token_ids)
+        x, gain = self.activations(rows, shape.hidden), self.activations(shape.hidden)
+        bias = self.activations(self.qkv_width) if shape.bias else None
+        kernels.linear(kernels.add_rms_norm(x, x, gain, 1e-5), self.qkv, bias)
+        kernels.add_rms_norm(kernels.linear(self.attention(batch), self.out), x, gain, 1e-5)
+        self.mlp(rows)
+
+    def lora(self, rows):
+        x, y = self.activations(rows, self.shape.hidden), self.activations(rows, self.qkv_width)
+        bank = LoraBank(self.activations(5, 32, x.shape[1]), self.activations(5, y.shape[1], 32))
+        self.kernels.add_lora(y, x, bank, indices(rows, rows))
+
+    def ends(self, rows):
+        """What comes before the first layer and after the last."""
+        kernels, shape = self.kernels, self.shape
+        x = kernels.embed(indices(rows, rows), self.table, 0)
+        x = kernels.rms_norm(x, self.activations(shape.hidden), 1e-5)
+        logits = kernels.logits(x, self.table)
+        kernels.finite_rows(x)
+        kernels.best_tokens(logits, shape.vocabulary - 7, 0)
+        floats, keys = empty(2 * rows)[rows:], empty(2 * rows, dtype=torch.int64)[rows:]
+        kernels.sample(logits, SamplingRows(floats, indices(rows, rows), floats, floats, keys))
+
+    def tour(self):
+        """Few calls that still reach both kinds of attention, and products small and large."""
+        self.layer(make_batch(3))
+        self.attention(make_batch(0, [(200, 900)]))
+        self.kernels.linear(self.activations(300, self.shape.hidden), self.qkv)
+        self.lora(3)
+        self.ends(3)
+
+    def small_mlp(self):
+        self.mlp(1)
+
+    def products(self):
+        self.attention(make_batch(1))
+        self.kernels.linear(self.activations(1, self.shape.hidden), self.qkv)
+        self.lora(1)
+
+    def warm_up(self, most_tokens=8192):
+        """The shapes that ``shardwell.kernels.gpu`` asks a warm-up to run."""
+        for rows in (1 << power for power in range(most_tokens.bit_length())):
+            self.layer(make_batch(0, [(rows, rows)]) if rows > 1 else make_batch(1))
+            self.lora(rows)
+            self.ends(rows)
