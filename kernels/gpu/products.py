@@ -219,7 +219,7 @@ def multiply(
     With ``groups``, each row of ``x`` stands for ``groups.rows / len(x)`` consecutive rows.
     """
     if groups is None:
-        rows, height = len(x), tile_height(len(x), x.dtype)
+        rows, height = len(x), tile_height(matrices, len(x), x.dtype)
         tiles = ceil_div(rows, height)
     else:
         rows, (tiles, height) = groups.rows, groups.tile_rows.shape
