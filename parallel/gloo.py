@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwell.parallel.backend_group import BackendGroup
-from shardwell.parallel.meeting import Meeting
+from shardwell.parallel.store import Meeting
 
 
 class GlooGroup(BackendGroup):
@@ -20,12 +20,14 @@ class GlooGroup(BackendGroup):
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
         if interfaces := os.environ.get("GLOO_SOCKET_IFNAME"):
-            options._devices = [gloo.create_device(interface=interfaces.split(",")[0])]
+            options._devices = [
+                gloo.create_device(interface=interfaces.split(",")[0], lazy_init=False)
+            ]
         else:
-            options._devices = [gloo.create_device(hostname=address)]
+            options._devices = [gloo.create_device(hostname=address, lazy_init=False)]
         options._threads = 1
-        options._timeout = timedelta(seconds=meeting.seconds_left)
-        backend = gloo(meeting.store, meeting.rank, meeting.size, options)
+        options._timeout = meeting.time_left
+        backend = gloo(meeting, meeting.rank, meeting.size, options)
         super().__init__(backend, meeting.rank, meeting.size)
 
     # For a tensor that is already on the host, ``cpu`` and ``copy_`` do nothing.

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from shardwell.parallel.backend_group import COLLECTIVE_TIMEOUT, BackendGroup
-from shardwell.parallel.meeting import Meeting
+from shardwell.parallel.store import Meeting
 
 # Each of these would otherwise let one of torch's threads end the process, make a collective block
 # the host, or poll a store that has gone. Recovery depends on them, so they are not defaults.
@@ -59,14 +59,15 @@ class NcclGroup(BackendGroup):
         nccl: Any = dist.ProcessGroupNCCL
         options = nccl.Options()
         options._timeout = COLLECTIVE_TIMEOUT
-        backend = nccl(meeting.store, meeting.rank, meeting.size, options)
+        backend = nccl(meeting, meeting.rank, meeting.size, options)
         super().__init__(backend, meeting.rank, meeting.size)
+        self._meeting = meeting  # torch keeps only the C++ half of it alive
         self._lock = threading.Lock()
         self._aborting: threading.Thread | None = None
         try:
             # This launches no kernel, so a thread that is left behind here blocks no stream.
             backend.eager_connect_single_device(gpu)
-            meeting.share("connected")
+            meeting.share("communicator")
         except Exception:
             self.close()
             raise

@@ -1,48 +1,24 @@
 """Forming one generation's group, on a store of its own and without torch's global state."""
 
-import socket
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from datetime import timedelta
+from contextlib import closing
 from typing import Literal
-
-from torch.distributed import TCPStore
 
 from shardwell.parallel.gloo import GlooGroup
 from shardwell.parallel.group import Group, GroupError, SoloGroup
-from shardwell.parallel.meeting import Meeting
 from shardwell.parallel.nccl import NcclGroup
+from shardwell.parallel.store import Meeting, StoreHost
+
+__all__ = ["StoreHost", "Transport", "form_group"]
 
 Transport = Literal["auto", "gloo", "nccl"]
 
 _POLL_S = 0.02
-# The store is listening before anyone learns its port, so there is no point in retrying for long.
-_CONNECT_S = 5.0
 # Lets a wait that knows which ranks are late say so before the general deadline does.
 _GRACE_S = 0.25
-
-
-class StoreHost:
-    """The store at which one generation's ranks meet. It listens on ``address`` alone."""
-
-    def __init__(self, address: str) -> None:
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        # Left to itself, torch listens on every interface.
-        listener = socket.create_server((address, 0), family=family)
-        self.port: int = listener.getsockname()[1]
-        self._store: TCPStore | None = TCPStore(
-            address,
-            self.port,
-            is_master=True,
-            wait_for_workers=False,
-            master_listen_fd=listener.detach(),
-        )
-
-    def close(self) -> None:
-        """Stop listening, which also ends every wait on this store."""
-        self._store = None
 
 
 def form_group(
@@ -67,13 +43,11 @@ def form_group(
     deadline = time.monotonic() + timeout_s
 
     def form() -> Group:
-        patience = timedelta(seconds=min(timeout_s, _CONNECT_S))
-        store = TCPStore(store_address, store_port, timeout=patience, wait_for_workers=False)
-        store.set_timeout(timedelta(seconds=timeout_s))
-        meeting = Meeting(store, rank, size, deadline, cancelled)
-        # The libraries' own waits cannot be cancelled, so enter them only when all are here.
-        meeting.share("present")
-        return _connect(meeting, address, device, transport)
+        host = store_address, store_port
+        with closing(Meeting(host, rank, size, deadline, cancelled)) as meeting:
+            # The libraries' own waits cannot be cancelled, so enter them only when all are here.
+            meeting.share("arrival")
+            return _connect(meeting, address, device, transport)
 
     return _unless_cancelled(form, deadline + _GRACE_S, cancelled)
 
@@ -95,7 +69,7 @@ def _unless_cancelled(
 ) -> Group:
     """Run ``form`` on a thread that can be left behind, since a frozen peer can block any call.
 
-    Such a thread ends when that peer or the store goes, and closes whatever it had formed.
+    Such a thread ends when that peer goes or time is up, and closes whatever it had formed.
     """
     outcome: Future[Group | str] = Future()
 
@@ -103,7 +77,7 @@ def _unless_cancelled(
         try:
             outcome.set_result(form())
         except Exception as error:
-            # Only the text is kept: a traceback would hold the store's connection open.
+            # Only the text is kept: a traceback would hold gloo's sockets open.
             outcome.set_result(str(error).strip() or repr(error))
 
     def discard(late: Future[Group | str]) -> None:
@@ -116,7 +90,7 @@ def _unless_cancelled(
     if cancelled.is_set() or not outcome.done():
         outcome.add_done_callback(discard)
         cause = "was cancelled" if cancelled.is_set() else "timed out"
-        raise GroupError(f"Forming the group {cause}.")
+        raise GroupError(f"The group could not form: it {cause}")
     if isinstance(result := outcome.result(), str):
         raise GroupError(f"The group could not form: {result}")
     return result

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from shardwell.kernels.cpu.exchange import Exchange, ExchangeAborted
 from shardwell.parallel.group import Group, GroupError
-from shardwell.parallel.meeting import Meeting
+from shardwell.parallel.store import Meeting
 
 T = TypeVar("T")
 
@@ -55,7 +55,7 @@ class SharedMemoryGroup(Group):
         with contextlib.ExitStack() as cleanup:
             offer = meeting.share("memory", _offer(nbytes, cleanup) if meeting.rank == 0 else "")[0]
             memory = _attach(offer, nbytes)
-            attached = meeting.share("attached", "" if memory is None else "yes")
+            attached = meeting.share("mapping", "" if memory is None else "yes")
         if memory is None or not all(attached):
             return None
         return cls(memory, meeting.rank, meeting.size)

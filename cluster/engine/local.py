@@ -1,4 +1,4 @@
-"""A scheduler and its runners without Ray or a watchdog, for tests, benchmarks and the GPU check."""
+"""A scheduler and its runners without Ray or a watchdog: for tests, benchmarks and checks."""
 
 import contextlib
 import itertools

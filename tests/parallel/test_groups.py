@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -151,8 +152,16 @@ def test_forming_ends_when_the_store_closes():
 
 
 def test_a_timeout_names_the_missing_ranks():
-    with closing(StoreHost(HOST)) as store, pytest.raises(GroupError, match=r"\[0, 2\]|timed out"):
-        form(store.port, 1, 3, timeout_s=0.3)
+    with closing(StoreHost(HOST)) as store, pytest.raises(GroupError, match=r"rank 0.*rank 2"):
+        form(store.port, 1, 3, timeout_s=0.5)
+
+
+def test_a_stray_connection_to_the_store_disturbs_nobody():
+    with closing(StoreHost(HOST)) as store, socket.create_connection((HOST, store.port)) as probe:
+        probe.sendall(b"GET / HTTP/1.1\r\n\xff\r\n\r\nunfinished")
+        for group in on_each(lambda rank: form(store.port, rank, 2, "gloo"), range(2)):
+            assert group.size == 2
+            group.close()
 
 
 PEER = """
