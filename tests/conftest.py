@@ -3,6 +3,7 @@ import os
 # Before anything imports Ray: by default it looks for a public address and listens everywhere.
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
 os.environ.pop("RAY_ADDRESS", None)
 
 from hypothesis import HealthCheck, settings

@@ -350,11 +350,13 @@ class Scheduler:
                 self.pool.cache(seq.blocks[index], seq.key(index))
         seq.offered = full
 
+    def in_oldest_step(self) -> list[Sequence]:
+        sequences = self._flights[0].sequences if self._flights else []
+        return [seq for seq in sequences if not seq.done]
+
     def blame(self) -> list[Sequence]:
         """Give a strike to each request in the step that failed, and return those requests."""
-        struck = (
-            [seq for seq in self._flights[0].sequences if not seq.done] if self._flights else []
-        )
+        struck = self.in_oldest_step()
         for seq in struck:
             seq.strikes += 1
             seq.clear_at = len(seq.tokens) + TOKENS_TO_CLEAR

@@ -15,7 +15,7 @@ from shardwell.workers.protocol import Admission, Logprobs
 class Failure(Struct, array_like=True):
     """Ends one request with an error."""
 
-    kind: Literal["non_finite", "generation"]
+    kind: Literal["non_finite", "generation", "overloaded"]
     message: str
 
 

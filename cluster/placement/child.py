@@ -12,7 +12,6 @@ from shardwell.cluster.placement.hosts import on_node
 from shardwell.workers import process
 from shardwell.workers.process import Identity
 
-NAMESPACE = "shardwell"
 TICK_S = 0.25
 
 _EXIT_TIMEOUT_S = 30  # a process that holds a large GPU takes seconds to unmap it

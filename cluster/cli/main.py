@@ -1,0 +1,38 @@
+"""The entry point: registers the commands, and turns a user's mistake into a short message."""
+
+import logging
+import os
+import sys
+
+import typer
+
+from shardwell.cluster.cli import chat, operate, plan, serve, status
+from shardwell.workers.errors import ShardwellError
+
+app = typer.Typer(
+    help="Tensor-parallel LLM serving on Ray that recovers from faults instead of crashing.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # they would print locals, the API key among them
+)
+for command in (
+    serve.serve,
+    operate.deploy,
+    status.status,
+    operate.restart,
+    operate.drain,
+    operate.stop,
+    plan.plan,
+    chat.chat,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    # A stray call after the last disconnect would otherwise start a Ray with its open defaults.
+    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
+    logging.basicConfig(format="%(message)s")
+    try:
+        app(prog_name="shardwell")
+    except ShardwellError as error:
+        sys.exit(f"Error: {error}")

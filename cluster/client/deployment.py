@@ -1,0 +1,182 @@
+"""Starting, operating and stopping a deployment from outside it. All calls block."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import ray
+from ray.exceptions import ActorUnavailableError, RayError
+
+from shardwell.cluster.config.blueprint import Blueprint, resolve
+from shardwell.cluster.config.settings import Settings
+from shardwell.cluster.control.controller import Controller
+from shardwell.cluster.control.logs import LogLine
+from shardwell.cluster.control.routes import STOPPED
+from shardwell.cluster.errors import DeploymentError
+from shardwell.cluster.placement.child import pinned_to
+from shardwell.cluster.placement.connection import NAMESPACE
+from shardwell.cluster.placement.inventory import survey
+from shardwell.cluster.status import Status
+from shardwell.workers.checkpoint.source import Adapter
+from shardwell.workers.process import Identity, end
+
+log = logging.getLogger(__name__)
+
+Watcher = Callable[[Status], None]
+
+_ANSWER_S = 60
+_STOP_S = 90
+_WATCH_S = 0.2
+_HEAD = "node:__internal_head__"
+
+
+def _resolve(settings: Settings, own_pids: frozenset[int] = frozenset()) -> Blueprint:
+    with ThreadPoolExecutor(1) as thread:  # the caller may have a loop running, as in a notebook
+        inventory = thread.submit(asyncio.run, survey()).result()
+    blueprint = resolve(settings, inventory, own_pids)
+    for notice in blueprint.notices:
+        log.warning("%s", notice)
+    return blueprint
+
+
+class Deployment:
+    """A handle on one controller. The caller holds a lease on its Ray meanwhile."""
+
+    def __init__(self, name: str, controller: Any) -> None:
+        self.name = name
+        self.controller = controller
+
+    @classmethod
+    def create(cls, settings: Settings, *, http: bool, detached: bool = False) -> "Deployment":
+        """Returns at once. Unless ``detached``, the deployment ends with this process."""
+        if cls.find(settings.name):
+            raise _taken(settings.name)
+        blueprint = _resolve(settings)
+        node_id = ray.get_runtime_context().get_node_id()
+        if detached:  # the head is the one host that a cluster cannot lose anyway
+            node_id = next(
+                n["NodeID"] for n in ray.nodes() if n["Alive"] and _HEAD in n["Resources"]
+            )
+        remote: Any = ray.remote(Controller)
+        options = remote.options(
+            name=settings.name,
+            namespace=NAMESPACE,
+            lifetime="detached" if detached else None,
+            num_cpus=0,
+            max_restarts=-1,
+            **pinned_to(node_id),
+        )
+        try:
+            return cls(settings.name, options.remote(blueprint, http))
+        except ValueError:
+            raise _taken(settings.name) from None
+
+    @classmethod
+    def find(cls, name: str) -> "Deployment | None":
+        try:
+            return cls(name, ray.get_actor(name, namespace=NAMESPACE))
+        except ValueError:
+            return None
+
+    @staticmethod
+    def names() -> list[str]:
+        actors: Any = ray.util.list_named_actors(all_namespaces=True)
+        return sorted(actor["name"] for actor in actors if actor["namespace"] == NAMESPACE)
+
+    def _ask(self, method: str, *args: Any, timeout_s: float = _ANSWER_S) -> Any:
+        deadline = time.monotonic() + timeout_s
+        while (remaining := deadline - time.monotonic()) > 0:
+            if not ray.is_initialized():  # any call would start a Ray with its open defaults
+                raise DeploymentError(STOPPED)
+            try:
+                return ray.get(getattr(self.controller, method).remote(*args), timeout=remaining)
+            except (ActorUnavailableError, TimeoutError):
+                time.sleep(_WATCH_S)
+            except RayError as error:
+                raise DeploymentError(self._why(error)) from None
+        raise DeploymentError(f"Deployment {self.name!r} did not answer in {timeout_s:g} s.")
+
+    def _operate(self, method: str, *args: Any, watch: Watcher | None = None) -> None:
+        """Each step of an operation has its own deadline, in the controller."""
+        call = getattr(self.controller, method).remote(*args)
+        while not ray.wait([call], timeout=_WATCH_S)[0]:
+            if watch:
+                watch(self.status())
+        try:
+            error = ray.get(call)
+        except RayError as failure:
+            error = self._why(failure)
+        if error:
+            raise DeploymentError(error)
+
+    def _why(self, error: RayError) -> str:
+        return STOPPED if "ray.kill" in str(error) else f"Deployment {self.name!r} failed: {error}"
+
+    def status(self) -> Status:
+        status: Status = self._ask("status")
+        return status
+
+    def blueprint(self) -> Blueprint:
+        blueprint: Blueprint = self._ask("blueprint")[0]
+        return blueprint
+
+    def logs(
+        self, offsets: Mapping[str, int], workers: bool = True
+    ) -> tuple[list[LogLine], dict[str, int]]:
+        lines, offsets = self._ask("logs", offsets, workers)
+        return lines, dict(offsets)
+
+    def wait_ready(self, watch: Watcher | None = None) -> Status:
+        while (status := self.status()).state == "starting":
+            if watch:
+                watch(status)
+            time.sleep(_WATCH_S)
+        if status.error:
+            raise DeploymentError(status.error)
+        return status
+
+    def update(self, settings: Settings, watch: Watcher | None = None) -> None:
+        _, own_pids = self._ask("blueprint")
+        self._operate("update", _resolve(settings, own_pids), watch=watch)
+
+    def restart(
+        self, replica: int | None = None, rank: int | None = None, watch: Watcher | None = None
+    ) -> None:
+        self._operate("restart", replica, rank, watch=watch)
+
+    def drain(self, replica: int | None = None, undo: bool = False) -> None:
+        self._operate("drain", replica, undo)
+
+    def set_adapter(self, name: str, adapter: Adapter | None) -> None:
+        self._operate("set_adapter", name, adapter)
+
+    def stop(self, drain: bool = False) -> None:
+        """Returns once all its processes are gone."""
+        identity: Identity | None = None
+        with contextlib.suppress(DeploymentError):
+            identity = self._ask("identify")
+            # Two waits: for the gateway's answers, then for those of other clients.
+            waits_s = 2 * self.blueprint().settings.watchdog.drain_timeout_s if drain else 0
+            self._ask("stop", drain, timeout_s=waits_s + _STOP_S)
+        if ray.is_initialized():
+            ray.kill(self.controller)
+            deadline = time.monotonic() + _ANSWER_S
+            while self._is_listed() and time.monotonic() < deadline:
+                time.sleep(0.02)
+            if identity and identity.node_id == ray.get_runtime_context().get_node_id():
+                end(identity, _ANSWER_S)
+
+    def _is_listed(self) -> bool:
+        found = self.find(self.name)
+        return found is not None and found.controller == self.controller
+
+
+def _taken(name: str) -> DeploymentError:
+    return DeploymentError(
+        f"A deployment named {name!r} is running already. Choose another `name`, "
+        f"or end it with `shardwell stop {name}`."
+    )

@@ -1,0 +1,261 @@
+"""The ``Backend`` of the gateway and of handles: it sees each request through to its end.
+
+The client holds every request's tokens. So whatever happens to a replica, the remedy is the same:
+submit the request again with those tokens, there or elsewhere.
+"""
+
+import asyncio
+import secrets
+from functools import partial
+from typing import Any
+
+from ray.exceptions import ActorUnavailableError, RayError
+
+from shardwell.cluster.client.affinity import SeenPrefixes, choose, prefix_keys
+from shardwell.cluster.client.stream import Stream
+from shardwell.cluster.control.routes import STOPPED, Endpoint, Route, Routes
+from shardwell.cluster.errors import (
+    DeploymentError,
+    GenerationError,
+    InvalidRequestError,
+    ModelChangedError,
+    NonFiniteError,
+    OverloadedError,
+)
+from shardwell.cluster.placement.child import future_of
+from shardwell.cluster.protocol import Request, ServedModel
+from shardwell.cluster.status import Status
+from shardwell.cluster.wire import Abort, Connection, Outputs, ToClient, dial
+
+_ERRORS = {
+    "non_finite": NonFiniteError,
+    "generation": GenerationError,
+    "overloaded": OverloadedError,
+}
+_REDIAL_S = 0.5
+_DIAL_TIMEOUT_S = 10
+
+
+class _Line:
+    """The connection to one driver."""
+
+    def __init__(self, route: Route) -> None:
+        self.route = route
+        self.connection: Connection[ToClient] | None = None
+        self.ready = False
+        self.max_len = 0
+        self.streams: dict[int, Stream] = {}
+        self.prefixes = SeenPrefixes()
+
+    @property
+    def good(self) -> bool:
+        return self.ready and self.route.accepting
+
+
+class Router:
+    def __init__(self, controller: Any) -> None:
+        self._controller = controller
+        self._lines: dict[Endpoint, tuple[_Line, asyncio.Task[None]]] = {}
+        self._places: dict[Stream, _Line | None] = {}  # all open streams, oldest first
+        self._error: str | None = None
+        self._version = 0
+
+    async def start(self) -> None:
+        await self.refresh()
+        self._follower = asyncio.create_task(self._follow())
+
+    async def refresh(self) -> None:
+        """Catch up with the controller now, rather than in a moment."""
+        try:
+            self._adopt(await future_of(self._controller.routes.remote()))
+        except RayError:
+            raise DeploymentError(STOPPED) from None
+
+    def close(self, reason: str) -> None:
+        self._error = self._error or reason
+        self._follower.cancel()
+        for stream in list(self._places):
+            stream.end(DeploymentError(self._error))
+        for _, task in self._lines.values():
+            task.cancel()
+        self._lines = {}
+
+    @property
+    def model(self) -> ServedModel:
+        return self._routes.model
+
+    @property
+    def healthy(self) -> bool:
+        """True during a rolling restart too: a draining replica still makes tokens."""
+        up = self._routes.state != "starting" and not self._routes.refusal
+        return up and any(line.ready for line, _ in self._lines.values())
+
+    @property
+    def live(self) -> bool:
+        return self._error is None
+
+    async def status(self) -> Status:
+        try:
+            status: Status = await future_of(self._controller.status.remote())
+        except RayError:
+            raise DeploymentError(self._error or "The deployment does not answer.") from None
+        return status
+
+    def submit(self, request: Request, model: ServedModel) -> Stream:
+        if refusal := self._error or self._routes.refusal:
+            raise DeploymentError(refusal)
+        self._check(request, model)
+        if len(self._places) >= self._routes.max_requests:
+            raise OverloadedError(
+                f"The queue is full, with {len(self._places)} requests. "
+                "Try again shortly, or raise max_waiting_requests."
+            )
+        stream = Stream(request, model, self._forget)
+        self._places[stream] = None
+        self._place(stream)
+        return stream
+
+    def _check(self, request: Request, model: ServedModel) -> None:
+        """The last line of defence: past here, a bad request would be a worker's fault."""
+        sampling, length = request.sampling, len(request.prompt)
+        ids = [*request.prompt, *sampling.logit_bias, *sampling.stop_token_ids]
+        if not length or min(ids) < 0 or max(ids) >= model.vocab_size:
+            message = f"A prompt needs token ids from 0 to {model.vocab_size - 1}."
+            raise InvalidRequestError(message, "prompt")
+        cache = max((line.max_len for line, _ in self._lines.values()), default=0)
+        room = min(cache or model.max_model_len, model.max_model_len)
+        if length + (request.max_tokens > 0) > room:
+            limit = "max_model_len is" if room == model.max_model_len else "the KV cache holds"
+            raise InvalidRequestError(
+                f"The prompt has {length} tokens, and {limit} {room}, the answer included.",
+                "prompt",
+            )
+
+    def _place(self, stream: Stream) -> None:
+        """Move a stream if there is a better place for it than where it is."""
+        current = self._places[stream]
+        if current and current.good:
+            return
+        lines = [line for line, _ in self._lines.values() if line.connection]
+        suited = [line for line in lines if stream.suits(line.route.model)]
+        options = [line for line in suited if line.good]
+        if not options and stream.weights and not (current and current.ready):
+            options = [line for line in suited if line.ready]  # draining, but it has the weights
+        if not options and not current:
+            options = [line for line in suited if line.route.accepting]  # to queue there
+        if options:
+            self._withdraw(stream)
+            self._send(stream, options)
+        elif not current:
+            self._end_if_stranded(stream)
+
+    def _send(self, stream: Stream, options: list[_Line]) -> None:
+        needed = len(stream.request.prompt) + len(stream.output)
+        options = [line for line in options if line.max_len > needed] or options
+        line = options[0]
+        if len(self._lines) > 1:
+            keys = prefix_keys(stream.request)
+            loads = [len(option.streams) for option in options]
+            line = options[choose(loads, [option.prefixes.shared(keys) for option in options])]
+            line.prefixes.add(keys)
+        assert line.connection
+        line.connection.send(stream.submission(secrets.randbits(63)))
+        line.streams[stream.id] = stream
+        self._places[stream] = line
+
+    def _end_if_stranded(self, stream: Stream) -> None:
+        routes = self._routes
+        if stream.suits(routes.model):
+            return
+        if stream.weights is None:
+            stream.end(ModelChangedError("The model was replaced while the request waited."))
+        elif not any(stream.suits(route.model) for route in routes.replicas):
+            stream.end(
+                GenerationError(
+                    "The model was replaced before the request finished, "
+                    "and an answer is never continued on other weights."
+                )
+            )
+
+    def _withdraw(self, stream: Stream) -> None:
+        line = self._places.get(stream)
+        if line and line.streams.pop(stream.id, None) and line.connection:
+            line.connection.send(Abort(stream.id))
+
+    def _forget(self, stream: Stream) -> None:
+        self._withdraw(stream)
+        self._places.pop(stream, None)
+
+    def _place_all(self) -> None:
+        for stream in list(self._places):
+            self._place(stream)
+
+    def _on_message(self, line: _Line, message: ToClient) -> None:
+        streams = line.streams
+        if isinstance(message, Outputs):
+            weights = line.route.model.weights
+            for id, delta in message.deltas:
+                if stream := streams.pop(id, None) if delta.finish_reason else streams.get(id):
+                    stream.weights = weights
+                    stream.push(delta)
+            for id, failure in message.failures:
+                if stream := streams.pop(id, None):
+                    stream.end(_ERRORS[failure.kind](failure.message))
+            return
+        line.ready, line.max_len = message.ready, message.max_len or line.max_len
+        if not line.ready:
+            line.prefixes = SeenPrefixes()
+        for id, strikes in message.strikes.items():
+            if stream := streams.get(id):
+                stream.strike(strikes)
+        self._place_all()
+
+    async def _keep_line(self, line: _Line, endpoint: Endpoint) -> None:
+        while True:
+            connection, lost = Connection[ToClient](ToClient), asyncio.Event()
+            connection.on_message, connection.on_lost = partial(self._on_message, line), lost.set
+            try:
+                async with asyncio.timeout(_DIAL_TIMEOUT_S):
+                    await dial(connection, endpoint.address, endpoint.port, endpoint.key)
+                line.connection = connection
+                await lost.wait()
+            except OSError:
+                pass
+            finally:
+                self._hang_up(line)
+            self._place_all()
+            await asyncio.sleep(_REDIAL_S)
+
+    def _hang_up(self, line: _Line) -> None:
+        if line.connection:
+            line.connection.close()
+        for stream in line.streams.values():
+            self._places[stream] = None
+        line.connection, line.ready, line.streams = None, False, {}
+
+    async def _follow(self) -> None:
+        while self._error is None:
+            try:
+                self._adopt(await future_of(self._controller.routes.remote(self._version)))
+            except ActorUnavailableError:  # Ray is restarting it
+                await asyncio.sleep(_REDIAL_S)
+            except RayError:
+                self._error = STOPPED
+        self.close(self._error)
+
+    def _adopt(self, routes: Routes) -> None:
+        if routes.version < self._version:
+            return
+        self._routes, self._version = routes, routes.version
+        self._error = self._error or routes.error
+        listed = {route.endpoint: route for route in routes.replicas if route.endpoint}
+        for endpoint in self._lines.keys() - listed.keys():
+            line, task = self._lines.pop(endpoint)
+            task.cancel()
+            self._hang_up(line)
+        for endpoint, route in listed.items():
+            if endpoint not in self._lines:
+                line = _Line(route)
+                self._lines[endpoint] = line, asyncio.create_task(self._keep_line(line, endpoint))
+            self._lines[endpoint][0].route = route
+        self._place_all()

@@ -1,0 +1,244 @@
+"""Keeps one replica's driver alive."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from ray.exceptions import RayError, RayTaskError
+
+from shardwell.cluster.config.blueprint import Blueprint
+from shardwell.cluster.control.ledger import Ledger
+from shardwell.cluster.control.routes import STOPPED, Endpoint
+from shardwell.cluster.control.seating import Seating
+from shardwell.cluster.driver.actor import Driver, Report
+from shardwell.cluster.driver.policy import RestartBudget
+from shardwell.cluster.errors import DeploymentError
+from shardwell.cluster.placement.child import (
+    Child,
+    FrozenError,
+    end_process,
+    finishes,
+    future_of,
+    pinned_to,
+)
+from shardwell.cluster.placement.seats import Seat
+from shardwell.cluster.status import Counters, Incident, ReplicaStatus, State
+from shardwell.workers.process import Identity
+
+log = logging.getLogger(__name__)
+
+_GROW_EVERY_S = 3
+_FRESH_REPORT_S = 1
+_POLL_S = 0.05
+
+
+@dataclass(frozen=True)
+class Home:
+    """What the controller shares with all that it keeps."""
+
+    me: Identity
+    actor: Any
+    ledger: Ledger
+    changed: Callable[[], None]
+
+
+async def post_mortem(child: Child, role: str, replica: int | None, error: Exception) -> Incident:
+    """The incident of a driver or gateway that died or froze."""
+    frozen = isinstance(error, FrozenError)
+    incident = Incident(
+        time.time(),
+        replica,
+        rank=None,
+        host=child.identity.host if child.identity else "",
+        device="",
+        kind=f"{role}_frozen" if frozen else f"{role}_exited",
+        cause=f"the {role} {error}" if frozen else f"the {role}'s process ended",
+        log=await child.last_lines(),
+        action=f"restarted the {role}",
+    )
+    if isinstance(error, RayTaskError):
+        incident.log += str(error).splitlines()[-10:]
+    log.warning("%s", "\n    ".join([f"Fault: {incident.cause}", *incident.log]))
+    return incident
+
+
+class Keeper:
+    def __init__(self, home: Home, blueprint: Blueprint, index: int, seating: Seating) -> None:
+        self.blueprint = blueprint
+        self.index = index
+        self.seating = seating
+        self.accepting = True
+        self.endpoint: Endpoint | None = None
+        self.error: str | None = None
+        self._home = home
+        self._limits = blueprint.settings.watchdog
+        self._driver: Child | None = None
+        self._report: Report | None = None
+        self._has_served = False
+        self._incidents: list[Incident] = []  # of its drivers, still open
+        self._budget = RestartBudget(self._limits.max_restarts, self._limits.restart_window_s)
+        self._stopped = False
+        self._tasks: list[asyncio.Task[Any]] = [
+            asyncio.create_task(self._keep()),
+            asyncio.create_task(self._grow()),
+        ]
+
+    @property
+    def state(self) -> State:
+        if self.error:
+            return "failed"
+        state = self._report.status.state if self._report else "starting"
+        if state == "starting" and self._has_served:
+            return "recovering"
+        return "draining" if state in ("ready", "degraded") and not self.accepting else state
+
+    @property
+    def serving(self) -> bool:
+        return self.state in ("ready", "degraded", "draining")
+
+    @property
+    def pids(self) -> set[int]:
+        return {process.pid for _, process in self._report.processes} if self._report else set()
+
+    def status(self) -> ReplicaStatus:
+        blank = ReplicaStatus(self.index, "starting", self.blueprint.tensor_parallel_size)
+        return msgspec.structs.replace(
+            self._report.status if self._report else blank,
+            state=self.state,
+            recoveries=self._home.ledger.recoveries[self.index],
+        )
+
+    async def _keep(self) -> None:
+        while self.error is None:
+            options = pinned_to(self._home.me.node_id)
+            driver = Child(Driver, options, self.blueprint, self.index, self._home.actor)
+            self._driver = driver
+            backoff_s: float | None = 0
+            try:
+                await self._follow(driver)
+            except (RayError, FrozenError) as error:
+                self.endpoint = None
+                incident = await post_mortem(driver, "driver", self.index, error)
+                load = self.status().load
+                incident.requests_resumed = load.running + load.waiting
+                self._incidents.append(incident)
+                self._home.ledger.record(incident)
+                if (backoff_s := self._budget.spend(time.monotonic())) is None:
+                    self.error = (
+                        f"Replica {self.index} has used up its {self._limits.max_restarts} "
+                        f"restarts (watchdog.max_restarts). The last fault: {incident.cause}"
+                    )
+            await self._end_driver()
+            await asyncio.sleep(backoff_s or 0)
+
+    async def _follow(self, driver: Child) -> None:
+        limits = self._limits
+        identity = await driver.identify(limits.placement_timeout_s)
+        self._home.ledger.note_log(identity, f"replica {self.index} driver")
+        patience = limits.heartbeat_timeout_s, limits.startup_timeout_s
+        self.endpoint = await driver.answer(driver.actor.start.remote(), *patience)
+        self._home.changed()
+        while self.error is None:
+            self._absorb(await driver.answer(driver.actor.report.remote(True), *patience))
+
+    def _absorb(self, report: Report) -> None:
+        if self._report and report.serial < self._report.serial:
+            return
+        ledger, state = self._home.ledger, self.state
+        ledger.count(self._report.counters if self._report else Counters(), report.counters)
+        for incident in report.incidents:
+            ledger.record(incident)
+        for tag, process in report.processes:
+            ledger.note_log(process, f"replica {self.index} {tag}")
+        self._report, self.error = report, report.error
+        if self.serving:
+            self._has_served = True
+            self._budget.worked()
+            while self._incidents:
+                incident = self._incidents.pop()
+                incident.duration_s = round(time.time() - incident.time, 3)
+                log.warning("After %.1f s: %s", incident.duration_s, incident.action)
+        if self.state != state:
+            self._home.changed()
+
+    async def refresh(self) -> None:
+        """Get the latest figures, unless the driver is slow to give them."""
+        if (driver := self._driver) and self.endpoint:
+            call = future_of(driver.actor.report.remote(False))
+            answered = await finishes(call, _FRESH_REPORT_S) and not call.exception()
+            if answered and driver is self._driver and self.endpoint:
+                self._absorb(call.result())
+
+    async def reseat(self, lost: list[str], faulty: list[str]) -> list[Seat]:
+        # As a task of this keeper, so that a stop cannot be followed by a late reservation.
+        if self._stopped:
+            raise DeploymentError(STOPPED)
+        task = asyncio.create_task(self.seating.reseat(self.blueprint, lost, faulty))
+        self._tasks = [task, *(other for other in self._tasks if not other.done())]
+        return await task
+
+    async def _grow(self) -> None:
+        while True:
+            await asyncio.sleep(_GROW_EVERY_S)
+            if self.state == "degraded" and await self.seating.grow(self.blueprint):
+                with contextlib.suppress(DeploymentError):
+                    await self.call("regroup")
+
+    async def call(self, method: str, *args: Any) -> None:
+        """Call a driver method that returns its error, if any."""
+        try:
+            if self._driver is None or self.endpoint is None:
+                raise DeploymentError(f"Replica {self.index} is {self.state}. Try again later.")
+            if error := await getattr(self._driver.actor, method).remote(*args):
+                raise DeploymentError(error)
+        except RayError:
+            raise DeploymentError(f"Replica {self.index} lost its driver. Try again.") from None
+
+    async def ready(self) -> None:
+        while not self.serving:
+            if self.error or self._stopped:
+                raise DeploymentError(self.error or STOPPED)
+            await asyncio.sleep(_POLL_S)
+
+    async def set_accepting(self, accepting: bool) -> None:
+        self.accepting = accepting
+        self._home.changed()
+        with contextlib.suppress(DeploymentError):
+            await self.call("drain", not accepting)
+
+    async def wait_idle(self, timeout_s: float) -> bool:
+        """Wait for its requests to finish or to move to another replica."""
+        deadline = time.monotonic() + timeout_s
+        while not self.error and not self._stopped:
+            await self.refresh()
+            if not self._has_served or (self.serving and self._report and not self._report.busy):
+                break
+            if time.monotonic() > deadline:
+                return False
+            await asyncio.sleep(2 * _POLL_S)
+        return True
+
+    async def stop(self) -> None:
+        """Returns once its processes are gone. The seats stay reserved."""
+        self._stopped = True
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.wait(self._tasks)
+        await self.refresh()
+        await self._end_driver()
+
+    async def _end_driver(self) -> None:
+        self.endpoint = None
+        self._home.changed()
+        if self._driver:
+            await self._driver.end()
+        # Ray ends a dead driver's workers too, but not at once, and not a frozen one.
+        workers = self._report.processes if self._report else []
+        await asyncio.gather(*(end_process(process) for _, process in workers))
+        self._driver = self._report = None
+        self._home.changed()

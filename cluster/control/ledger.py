@@ -1,0 +1,50 @@
+"""A deployment's memory: totals, incidents and log files, which outlive any one process."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Hashable
+
+import msgspec
+
+from shardwell.cluster.status import Counters, Incident
+from shardwell.workers.process import Identity
+
+_INCIDENTS_KEPT = 50
+_LOGS_KEPT = 200
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.counters = Counters()
+        self.incident_counts: Counter[str] = Counter()
+        self.recoveries: Counter[int | None] = Counter()  # by replica
+        self.logs: OrderedDict[Identity, str] = OrderedDict()  # process to tag
+        self._incidents: OrderedDict[Hashable, Incident] = OrderedDict()
+        self._newest: dict[int | None, float] = {}
+
+    @property
+    def incidents(self) -> list[Incident]:
+        return sorted(self._incidents.values(), key=lambda incident: incident.time)
+
+    def count(self, before: Counters, after: Counters) -> None:
+        for name in msgspec.structs.asdict(after):
+            growth = getattr(after, name) - getattr(before, name)
+            setattr(self.counters, name, getattr(self.counters, name) + growth)
+
+    def record(self, incident: Incident) -> None:
+        """Add an incident, or update one: drivers repeat theirs in every report."""
+        key = (incident.replica, incident.time)
+        if key not in self._incidents:
+            if incident.time <= self._newest.get(incident.replica, 0):
+                return  # counted once, and dropped since
+            self._newest[incident.replica] = incident.time
+            self.incident_counts[incident.kind] += 1
+            self.recoveries[incident.replica] += 1
+        self._incidents[key] = incident
+        while len(self._incidents) > _INCIDENTS_KEPT:
+            self._incidents.popitem(last=False)
+
+    def note_log(self, process: Identity, tag: str) -> None:
+        self.logs[process] = f"{tag} on {process.host}"
+        self.logs.move_to_end(process)
+        while len(self.logs) > _LOGS_KEPT:
+            self.logs.popitem(last=False)

@@ -1,0 +1,185 @@
+"""A replica's workers as a whole: bringing them into a group, and taking the group apart."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Collection, Coroutine, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from shardwell.cluster.config.blueprint import Blueprint
+from shardwell.cluster.driver.member import Alarm, Member
+from shardwell.cluster.driver.standby import Standby
+from shardwell.cluster.placement.child import finishes
+from shardwell.cluster.placement.seats import Seat
+from shardwell.cluster.wire import Connection, Listener
+from shardwell.workers.actor import Assignment, Fault, FaultKind
+from shardwell.workers.channel import Hello
+from shardwell.workers.checkpoint.source import Adapter
+from shardwell.workers.protocol import StepResult
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+_JOIN_TIMEOUT_S = 90  # NCCL takes tens of seconds to connect a large group
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A rank that was at fault itself."""
+
+    rank: int
+    seat: Seat
+    fault: Fault
+    log: list[str]
+    ended: bool  # its process was ended, rather than kept
+    seat_lost: bool  # the process would not go, or its host does not answer
+
+
+class Crew:
+    def __init__(
+        self, blueprint: Blueprint, on_alarm: Callable[[Alarm], None], on_change: Callable[[], None]
+    ) -> None:
+        self._blueprint = blueprint
+        self._limits = blueprint.settings.watchdog
+        self._on_alarm = on_alarm
+        self._on_change = on_change
+        self.standby = Standby(blueprint)
+        self.seats: list[Seat] = []
+        self.members: dict[int, Member] = {}
+        self.channels: list[Connection[StepResult]] = []
+        self.generation = 0
+        self.num_blocks: int | None = None
+        self._serving: list[asyncio.Task[None]] = []
+
+    async def muster(self, seats: Sequence[Seat]) -> None:
+        """Have a worker with its shard loaded on each seat. Those already there stay."""
+        if len(seats) != len(self.seats):
+            await self.dismiss_all()
+        await _all(self._dismiss(rank) for rank in self.members if seats[rank] != self.seats[rank])
+        self.seats = list(seats)
+        for rank, seat in enumerate(seats):
+            if rank not in self.members:
+                member = self.standby.take(seat) or Member(self._blueprint, seat.actor_options())
+                member.on_condemned = self._on_alarm
+                self.members[rank] = member
+        await _all(self._load(rank, seat) for rank, seat in enumerate(seats))
+
+    async def _load(self, rank: int, seat: Seat) -> None:
+        member = self.members[rank]
+        await member.started()
+        self._on_change()  # the controller must know each process before that holds any memory
+        uuid = seat.gpu.uuid if seat.gpu else None
+        assignment = Assignment(rank, len(self.seats), uuid, seat.device, seat.cores)
+        try:
+            await member.call(
+                "load",
+                self._blueprint.runner,
+                assignment,
+                patience_s=self._limits.startup_timeout_s,
+            )
+        except Alarm as alarm:
+            member.condemn(alarm.fault)  # loading waits for nobody, so it is its own doing
+            raise
+
+    async def form(self, address: str, adapters: Sequence[Adapter]) -> None:
+        """Join a new generation, size the cache, warm up, and open the step channels."""
+        generation, first = self.generation, self.members[0]
+        patience_s = self._limits.startup_timeout_s
+        port = await first.call("open_store", generation, patience_s=patience_s)
+        assert first.identity
+        store, device = (first.identity.address, port), self._blueprint.runner.device
+        await self._call_all("join", generation, store, device, _JOIN_TIMEOUT_S)
+        if self.num_blocks is None:
+            self.num_blocks = min(await self._call_all("measure", generation, adapters))
+        await self._call_all("prepare", generation, self.num_blocks, adapters)
+        await self._connect(address)
+
+    async def _call_all(self, method: str, *args: Any) -> list[Any]:
+        patience_s = self._limits.startup_timeout_s
+        members = self.members.values()
+        return await _all(member.call(method, *args, patience_s=patience_s) for member in members)
+
+    async def _connect(self, address: str) -> None:
+        accepted: dict[int, Connection[StepResult]] = {}
+        complete = asyncio.get_running_loop().create_future()
+
+        def on_accept(connection: Connection[StepResult], hello: Hello) -> None:
+            lost = Fault("collective", f"the connection to rank {hello.rank} was lost")
+            connection.on_lost = partial(self._on_alarm, Alarm(lost))
+            accepted[hello.rank] = connection
+            self.channels = [accepted[rank] for rank in sorted(accepted)]
+            if len(accepted) == len(self.members):
+                complete.set_result(None)
+
+        listener = Listener(StepResult, on_accept)
+        port = await listener.open(address)
+        try:
+            self._serving = [
+                asyncio.create_task(self._serve(member, address, port, Hello(listener.key, rank)))
+                for rank, member in self.members.items()
+            ]
+            if not await finishes(complete, _JOIN_TIMEOUT_S):
+                raise Alarm(Fault("collective", "a worker could not connect to the driver"))
+        finally:
+            listener.close()
+
+    async def _serve(self, member: Member, address: str, port: int, hello: Hello) -> None:
+        try:
+            await member.call("serve", self.generation, address, port, hello)
+        except Alarm as alarm:
+            self._on_alarm(alarm)
+
+    async def disband(self, patience_s: float, forgive: Collection[FaultKind]) -> list[Verdict]:
+        """End this generation, find out who broke it, and end those workers.
+
+        Whoever raised the alarm may only have been waiting for another. So all are told to abort,
+        and the guilty are those that are dead, own up to an error, or do not come back.
+        """
+        for task in self._serving:
+            task.cancel()
+        for channel in self.channels:
+            channel.close()
+        self.channels = []
+        verdicts = await _all(self._judge(rank, patience_s, forgive) for rank in self.members)
+        self.generation += 1
+        return [verdict for verdict in verdicts if verdict]
+
+    async def _judge(
+        self, rank: int, patience_s: float, forgive: Collection[FaultKind]
+    ) -> Verdict | None:
+        member = self.members[rank]
+        fault = member.fault
+        if fault is None and member.identity:
+            try:
+                await member.call("leave", self.generation, patience_s=patience_s)
+            except Alarm as alarm:
+                fault = alarm.fault
+                if fault.kind == "stuck":
+                    fault = Fault("stuck", "the worker did not return from a kernel or collective")
+        if fault is None:
+            return None
+        lines = await member.last_lines()
+        ended = member.fault is not None or fault.kind not in forgive
+        gone = await self._dismiss(rank) if ended else True
+        return Verdict(rank, self.seats[rank], fault, lines, ended, seat_lost=not gone)
+
+    async def _dismiss(self, rank: int) -> bool:
+        # It stays listed until it is gone, so that an interruption cannot lose track of it.
+        gone = await self.members[rank].end()
+        self.members.pop(rank, None)
+        return gone
+
+    async def dismiss_all(self) -> None:
+        await _all(self._dismiss(rank) for rank in self.members)
+        self.num_blocks = None
+
+
+async def _all(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Like ``gather``, but the first error cancels the rest."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

@@ -1,0 +1,156 @@
+"""Where a driver meets its clients: requests in, deltas out."""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import TYPE_CHECKING
+
+from shardwell.cluster.config.blueprint import Blueprint
+from shardwell.cluster.engine.scheduler import Output, Scheduler
+from shardwell.cluster.engine.sequence import Failure, Guide
+from shardwell.cluster.protocol import Delta
+from shardwell.cluster.wire import Abort, Connection, Listener, Outputs, Readiness, Submit, ToDriver
+from shardwell.workers.channel import Hello
+from shardwell.workers.checkpoint.source import fetch_metadata
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+
+log = logging.getLogger(__name__)
+
+Client = Connection[ToDriver]
+
+_CLIENTS_AT_THEIR_BOUND = 4  # each client bounds its own queue; this bounds their sum
+
+
+class Desk:
+    def __init__(
+        self, blueprint: Blueprint, scheduler: Scheduler, wake: Callable[[], None]
+    ) -> None:
+        self._blueprint = blueprint
+        self._scheduler = scheduler
+        self._wake = wake
+        self._clients: set[Client] = set()
+        self._owners: dict[int, Client] = {}
+        self._readiness = Readiness(False, 0)
+        self._vocabulary: asyncio.Task[LLTokenizer] | None = None
+        self._compiling: dict[int, asyncio.Task[None]] = {}
+        self._held: dict[int, Submit] = {}
+        self._draining = False
+        self.adapters: Collection[str] = {adapter.digest for adapter in blueprint.adapters}
+        self.listener = Listener(ToDriver, self._on_accept)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._scheduler.sequences or self._compiling)
+
+    def announce(self, readiness: Readiness) -> None:
+        self._readiness = Readiness(readiness.ready, readiness.max_len)
+        for client in self._clients:
+            client.send(readiness)
+
+    def drain(self, draining: bool) -> None:
+        """While draining, start nothing new. Clients take such requests elsewhere when they hear."""
+        self._draining = draining
+        if not draining:
+            held, self._held = self._held, {}
+            for submit in held.values():
+                self._submit(submit)
+
+    def deliver(self, outputs: list[Output]) -> None:
+        batches: dict[Client, Outputs] = defaultdict(lambda: Outputs([], []))
+        owners = self._owners
+        for output in outputs:
+            id, news = output
+            if type(news) is Delta:
+                owner = owners.pop(id) if news.finish_reason else owners[id]
+                batches[owner].deltas.append(output)  # type: ignore[arg-type]
+            else:
+                batches[owners.pop(id)].failures.append(output)  # type: ignore[arg-type]
+        for client, batch in batches.items():
+            client.send(batch)
+
+    def fail(self, id: int, message: str) -> None:
+        self._scheduler.abort(id)
+        self.deliver([(id, Failure("generation", message))])
+
+    def _on_accept(self, client: Client, hello: Hello) -> None:
+        self._clients.add(client)
+        client.on_message = partial(self._on_message, client)
+        client.on_lost = partial(self._on_lost, client)
+        client.send(self._readiness)
+
+    def _on_lost(self, client: Client) -> None:
+        self._clients.discard(client)
+        for id in [id for id, owner in self._owners.items() if owner is client]:
+            self._abort(id)
+
+    def _on_message(self, client: Client, message: ToDriver) -> None:
+        if isinstance(message, Abort):
+            self._abort(message.id)
+        else:
+            self._owners[message.id] = client
+            self._submit(message)
+
+    def _abort(self, id: int) -> None:
+        self._owners.pop(id, None)
+        self._held.pop(id, None)
+        if task := self._compiling.pop(id, None):
+            task.cancel()
+        self._scheduler.abort(id)
+        self._wake()
+
+    def _submit(self, submit: Submit) -> None:
+        settings = self._blueprint.settings
+        bound = (
+            settings.max_waiting_requests + self._blueprint.runner.max_num_seqs * settings.replicas
+        )
+        if len(self._owners) > _CLIENTS_AT_THEIR_BOUND * bound:
+            self.deliver([(submit.id, Failure("overloaded", "The queue is full."))])
+        elif self._draining and not submit.output:
+            self._held[submit.id] = submit
+        elif submit.request.constraint:
+            self._compiling[submit.id] = asyncio.create_task(self._queue_with_grammar(submit))
+        else:
+            self._queue(submit, None)
+
+    def _queue(self, submit: Submit, guide: Guide | None) -> None:
+        request = submit.request
+        if request.adapter is not None and request.adapter not in self.adapters:
+            self.fail(submit.id, "The request's adapter has been unloaded.")
+        elif failure := self._scheduler.add(
+            submit.id, request, submit.output, guide, submit.strikes
+        ):
+            self.deliver([(submit.id, failure)])
+        else:
+            self._wake()
+
+    async def _queue_with_grammar(self, submit: Submit) -> None:
+        from shardwell.cluster.engine.grammar import GrammarGuide
+
+        request = submit.request
+        assert request.constraint
+        self._vocabulary = self._vocabulary or asyncio.create_task(
+            asyncio.to_thread(self._load_vocabulary)
+        )
+        try:
+            vocabulary = await asyncio.shield(self._vocabulary)
+            stop_tokens = request.sampling.stop_token_ids
+            guide = await asyncio.to_thread(
+                GrammarGuide, vocabulary, request.constraint, stop_tokens, submit.output
+            )
+        except Exception as error:
+            log.exception("Could not set up a grammar")
+            self._vocabulary = None
+            self.fail(submit.id, f"Structured output failed: {error}")
+        else:
+            self._queue(submit, guide)
+        self._compiling.pop(submit.id, None)
+
+    def _load_vocabulary(self) -> "LLTokenizer":
+        from shardwell.cluster.engine.grammar import load_vocabulary
+
+        model = self._blueprint.model
+        return load_vocabulary(fetch_metadata(model.tokenizer), model.vocab_size)

@@ -1,0 +1,93 @@
+"""The watchdog's arithmetic: when a step is overdue, and when to stop trying. No clock, no Ray."""
+
+from collections import deque
+
+from shardwell.workers.protocol import Step
+from shardwell.workers.spec import ModelSpec
+
+_MARGIN = 8  # a step is overdue at this many times its expected duration
+_WEIGHT_READ = 16  # reading the weights costs about as much as this many tokens
+_CACHE_READ = 16  # and reading a row's cache as much as this many queries
+_FORGETTING = 0.7
+
+_LONGEST_BACKOFF_S = 15
+_FREE_RETRIES = 2
+
+
+class Pace:
+    """Learns how long a unit of work takes here, leaning towards the slowest that it has seen."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self._seconds_per_unit = 0.0
+        attention_width = spec.num_heads * spec.head_dim
+        layer_weights = spec.hidden_size * (2 * attention_width + 3 * spec.mlp_width)
+        # The context length at which a token's attention costs as much as its matrix products.
+        self._break_even = layer_weights / (2 * attention_width)
+
+    def work(self, step: Step) -> float:
+        """In tokens without context."""
+        rows = zip(step.starts, step.counts, strict=True)
+        attended = sum((start + count) * (count + _CACHE_READ) for start, count in rows)
+        scored = sum(map(len, step.targets.values()))
+        return _WEIGHT_READ + len(step.tokens) + scored + attended / self._break_even
+
+    def observe(self, step: Step, seconds: float) -> None:
+        pace = seconds / self.work(step)
+        remembered = _FORGETTING * self._seconds_per_unit + (1 - _FORGETTING) * pace
+        self._seconds_per_unit = max(pace, remembered)
+
+    def allowance(self, step: Step) -> float | None:
+        """Seconds that the step's work may take, or None before anything has been measured."""
+        return _MARGIN * self._seconds_per_unit * self.work(step) or None
+
+
+class RestartBudget:
+    """At most ``limit`` restarts in a window that moves on only while things work.
+
+    Otherwise attempts that each take long to fail would never use the budget up.
+    """
+
+    def __init__(self, limit: int, window_s: float) -> None:
+        self._limit = limit
+        self._window_s = window_s
+        self._spent: deque[float] = deque()
+        self._in_a_row = 0
+
+    def spend(self, now: float) -> float | None:
+        """How long to wait before this restart, or None if it is one too many."""
+        while self._in_a_row == 0 and self._spent and self._spent[0] < now - self._window_s:
+            self._spent.popleft()
+        if len(self._spent) >= self._limit:
+            return None
+        self._spent.append(now)
+        self._in_a_row += 1
+        retries = self._in_a_row - _FREE_RETRIES
+        return min(2.0 ** (retries - 2), _LONGEST_BACKOFF_S) if retries > 0 else 0
+
+    def worked(self) -> None:
+        self._in_a_row = 0
+
+    def refund(self, count: int) -> None:
+        """These restarts were a request's doing, and it is gone."""
+        for _ in range(min(count, len(self._spent))):
+            self._spent.pop()
+        self._in_a_row = 0
+
+
+class DeviceRecord:
+    """Which devices keep faulting."""
+
+    def __init__(self, limit: int, window_s: float) -> None:
+        self._limit = limit
+        self._window_s = window_s
+        self._faults: list[tuple[float, str]] = []
+
+    def add(self, device: str, now: float) -> None:
+        self._faults = [fault for fault in self._faults if fault[0] >= now - self._window_s]
+        self._faults.append((now, device))
+
+    def pardon(self, count: int) -> None:
+        del self._faults[-count:]
+
+    def worn_out(self, device: str) -> bool:
+        return sum(faulty == device for _, faulty in self._faults) >= self._limit

@@ -1,0 +1,23 @@
+"""Requests that prove that a fresh group can make tokens, before any user's request does."""
+
+from shardwell.cluster.engine.scheduler import SchedulerConfig
+from shardwell.cluster.protocol import Request
+from shardwell.kernels.shapes import BLOCK_SIZE
+from shardwell.workers.protocol import Sampling
+
+_SHORT = 8
+_OUTPUT = 2
+
+
+def probes(config: SchedulerConfig, num_token_ids: int, thorough: bool) -> list[Request]:
+    """A short prompt, and if ``thorough`` one of more than a step: they run different kernels."""
+    lengths = [_SHORT, config.max_num_batched_tokens + BLOCK_SIZE, _SHORT] if thorough else [_SHORT]
+    # Ordinary tokens: both ends of a vocabulary tend to hold special or untrained ones.
+    first = num_token_ids // 3
+    ids = range(first, min(first + 24, num_token_ids))
+    requests = []
+    for length in lengths:
+        length = max(1, min(length, config.max_len - _OUTPUT))
+        prompt = [ids[index % len(ids)] for index in range(length)]
+        requests.append(Request(prompt, Sampling(), min(_OUTPUT, config.max_len - length)))
+    return requests

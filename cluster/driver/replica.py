@@ -1,0 +1,318 @@
+"""A replica's life: form a group, run steps until an alarm, recover, and again."""
+
+import asyncio
+import dataclasses
+import logging
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from typing import Any
+
+from shardwell.cluster.config.blueprint import Blueprint
+from shardwell.cluster.driver.crew import Crew, Verdict
+from shardwell.cluster.driver.desk import Desk
+from shardwell.cluster.driver.member import Alarm
+from shardwell.cluster.driver.policy import Pace
+from shardwell.cluster.driver.probe import probes
+from shardwell.cluster.driver.steps import StepLoop
+from shardwell.cluster.driver.triage import Decision, Triage
+from shardwell.cluster.engine.lookup import Speculation
+from shardwell.cluster.engine.scheduler import Output, Scheduler, SchedulerConfig
+from shardwell.cluster.engine.sequence import Failure
+from shardwell.cluster.errors import DeploymentError
+from shardwell.cluster.placement.child import TICK_S, finishes
+from shardwell.cluster.placement.seats import Seat
+from shardwell.cluster.status import Incident, State
+from shardwell.cluster.wire import Readiness
+from shardwell.kernels.shapes import BLOCK_SIZE
+from shardwell.workers.actor import Fault, FaultKind
+from shardwell.workers.checkpoint.source import Adapter
+from shardwell.workers.process import Identity
+
+log = logging.getLogger(__name__)
+
+#: Given the seats that are lost and those that keep faulting, returns the seats to use, by rank.
+Reseat = Callable[[list[str], list[str]], Awaitable[list[Seat]]]
+
+_REFILL_AFTER_S = 1  # a spare's imports would slow the resumed requests' first steps
+_CULPRIT = "This request brought workers down again and again, even alone, so it was failed: "
+
+
+class Regroup(Alarm):
+    """A planned end of the generation: the seats or the adapters have changed."""
+
+    def __init__(self) -> None:
+        super().__init__(Fault("restart", "planned"))
+
+
+class Replica:
+    def __init__(self, blueprint: Blueprint, index: int, me: Identity, reseat: Reseat) -> None:
+        self.blueprint = blueprint
+        self.index = index
+        self.state: State = "starting"
+        self.error: str | None = None
+        self.incidents: deque[Incident] = deque(maxlen=50)
+        self.changed = asyncio.Event()
+        self.scheduler = Scheduler(self._scheduler_config(None))
+        self.desk = Desk(blueprint, self.scheduler, self._wake)
+        self.crew = Crew(blueprint, self.sound, self.changed.set)
+        self.adapters: Sequence[Adapter] = blueprint.adapters
+        self.adapter_error: str | None = None
+        self._proven_adapters = self.adapters
+        self._me = me
+        self._reseat = reseat
+        self._limits = blueprint.settings.watchdog
+        self._pace = Pace(blueprint.runner.spec)
+        self._triage = Triage(self.scheduler, self._limits)
+        self._alarm: asyncio.Future[Alarm] = asyncio.get_running_loop().create_future()
+        self._steps: StepLoop | None = None
+        self._open: list[Incident] = []
+        self._lost: list[str] = []
+        self._faulty: list[str] = []
+        self._served_on: list[Seat] = []
+
+    @property
+    def serving(self) -> bool:
+        return self.state in ("ready", "degraded") and not self._alarm.done()
+
+    def sound(self, alarm: Alarm) -> None:
+        if not self._alarm.done():
+            self._alarm.set_result(alarm)
+
+    async def run(self) -> None:
+        """Returns only when it has given up."""
+        try:
+            while True:
+                try:
+                    await self._until_alarm(self._bring_up())
+                    await self._until_alarm(self._serve())
+                except Alarm as alarm:
+                    await self._recover(alarm)
+        except DeploymentError as error:
+            self.error = str(error)
+            log.error("Giving up: %s", error)
+            self._close_incidents("gave up")
+            self._set_state("failed")
+
+    async def _until_alarm(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        await asyncio.wait([task, self._alarm], return_when=asyncio.FIRST_COMPLETED)
+        if task.done():
+            task.result()
+        if self._alarm.done():
+            task.cancel()
+            raise self._alarm.result()
+
+    async def _bring_up(self) -> None:
+        seats = await self._reseat(self._lost, self._faulty)
+        self._lost, self._faulty = [], []
+        await self.crew.muster(seats)
+        adapters, new_shards = self.adapters, self.crew.num_blocks is None
+        await self.crew.form(self._me.address, adapters)
+        config = self._scheduler_config(self.crew.num_blocks)
+        await self._probe(config, thorough=new_shards)
+        self._proven_adapters = adapters
+        self.desk.deliver(self.scheduler.restart(config))
+
+    async def _probe(self, config: SchedulerConfig, thorough: bool) -> None:
+        runner, budget = self.blueprint.runner, self.scheduler.token_budget
+        config = dataclasses.replace(
+            config, max_num_batched_tokens=budget, prefix_caching=False, speculation=None
+        )
+        scheduler, failures = Scheduler(config), list[Failure]()
+        idle: asyncio.Future[None]
+
+        def collect(outputs: list[Output]) -> None:
+            failures.extend(news for _, news in outputs if isinstance(news, Failure))
+            if not scheduler.sequences and not scheduler.in_flight and not idle.done():
+                idle.set_result(None)
+
+        self._steps = StepLoop(scheduler, self.crew.channels, self._pace, collect)
+        num_token_ids = runner.num_token_ids or runner.spec.vocab_size
+        for id, request in enumerate(probes(config, num_token_ids, thorough)):
+            idle = asyncio.get_running_loop().create_future()
+            scheduler.add(id, request)
+            self._steps.pump()
+            await self._watch_steps(until=idle)
+            if failures:
+                cause = f"A probe of {len(request.prompt)} tokens failed. {failures[0].message}"
+                for member in self.crew.members.values():
+                    member.condemn(Fault("refused", cause))
+                raise Alarm(Fault("refused", cause))
+
+    async def _serve(self) -> None:
+        crew = self.crew
+        self._steps = StepLoop(self.scheduler, crew.channels, self._pace, self.desk.deliver)
+        self._close_incidents(self._describe_move())
+        self._served_on = crew.seats
+        full = len(crew.seats) == self.blueprint.tensor_parallel_size
+        self._set_state("ready" if full else "degraded")
+        tokens = self.scheduler.pool.capacity * BLOCK_SIZE
+        log.info("Serving on %d ranks, with a KV cache of %d tokens", len(crew.seats), tokens)
+        self._wake()
+        housekeeping = asyncio.create_task(self._keep_house())
+        try:
+            await self._watch_steps(until=housekeeping)
+            housekeeping.result()
+        finally:
+            housekeeping.cancel()
+
+    async def _keep_house(self) -> None:
+        while True:
+            await asyncio.sleep(_REFILL_AFTER_S)
+            self._triage.all_quiet(time.monotonic())
+            await self.crew.standby.refill(self.crew.seats)
+
+    def _wake(self) -> None:
+        # Not at once: requests that arrived together should share their first step.
+        asyncio.get_running_loop().call_soon(self._pump)
+
+    def _pump(self) -> None:
+        if self.serving and self._steps:
+            self._steps.pump()
+
+    async def _watch_steps(self, until: "asyncio.Future[Any]") -> None:
+        """Raises an alarm when one step has run for longer than its work can explain."""
+        limits, watched, waited_s, compiling_s = self._limits, None, 0.0, 0.0
+        while not await finishes(until, TICK_S):
+            step = self._steps.running if self._steps else None
+            if step is None or step is not watched:
+                watched, waited_s, compiling_s = step, 0.0, 0.0
+                continue
+            compiling = any(member.pulse.compiling for member in self.crew.members.values())
+            if compiling and compiling_s < limits.startup_timeout_s:
+                compiling_s += TICK_S
+                continue
+            waited_s += TICK_S
+            allowance_s = self._pace.allowance(step) or limits.startup_timeout_s
+            if waited_s > limits.step_timeout_s + allowance_s:
+                raise Alarm(Fault("stuck", f"a step did not finish in {waited_s:g} s"))
+
+    async def _recover(self, alarm: Alarm) -> None:
+        """Take the group apart and decide what follows. Raises ``DeploymentError`` to give up."""
+        detected, began_serving = time.time(), self.state in ("ready", "degraded")
+        step = self._steps.running if self._steps else None
+        self._steps = None
+        first_start = self.state == "starting"
+        if began_serving:
+            self.state = "recovering"
+            self.changed.set()
+        trying_adapters = self.adapters is not self._proven_adapters and not began_serving
+        forgive: list[FaultKind] = ["out_of_memory"] if began_serving or trying_adapters else []
+        forgive += ["refused"] if trying_adapters else []
+        patience_s = self._limits.rejoin_timeout_s + ((step and self._pace.allowance(step)) or 0)
+        announcement = asyncio.get_running_loop().call_later(TICK_S, self._announce_suspects)
+        verdicts = await self.crew.disband(patience_s, forgive)
+        announcement.cancel()
+        self._alarm = asyncio.get_running_loop().create_future()
+        self._lost += [verdict.seat.key for verdict in verdicts if verdict.seat_lost]
+        kinds = {verdict.fault.kind for verdict in verdicts}
+
+        decision = Decision()
+        if trying_adapters and kinds and kinds <= set(forgive):
+            self.adapter_error, self.adapters = verdicts[0].fault.cause, self._proven_adapters
+        elif verdicts or not isinstance(alarm, Regroup):
+            if step and not verdicts and alarm.fault.kind == "stuck":
+                # All came back, so the step may only have been slow. Give the next one longer.
+                self._pace.observe(step, self._limits.step_timeout_s)
+            faults = [(verdict.seat.key, verdict.fault.kind) for verdict in verdicts]
+            decision = self._triage.decide(faults, time.monotonic())
+            self._open_incident(detected, alarm, verdicts, decision)
+            if first_start:
+                self._check_start(verdicts)
+            if "out_of_memory" in kinds and not began_serving:
+                await self.crew.dismiss_all()  # there is less room than there was: measure again
+
+        self._faulty += decision.quarantine
+        for id in decision.culprits:
+            if id in self.scheduler.sequences:
+                self.desk.fail(id, _CULPRIT + self._open[-1].cause)
+        self.desk.deliver(self.scheduler.restart())
+        self.desk.announce(Readiness(False, 0, decision.strikes))
+        if decision.backoff_s is None:
+            limits = self._limits
+            raise DeploymentError(
+                f"Replica {self.index} has used up its {limits.max_restarts} restarts "
+                f"(watchdog.max_restarts). The last fault: {_describe(self._open[-1])}"
+            )
+        await asyncio.sleep(decision.backoff_s)
+
+    def _announce_suspects(self) -> None:
+        """Judging is taking a while. Let clients move their requests without waiting for it."""
+        strikes = {seq.id: seq.strikes + 1 for seq in self.scheduler.in_oldest_step()}
+        self.desk.announce(Readiness(False, 0, strikes))
+
+    def _check_start(self, verdicts: Sequence[Verdict]) -> None:
+        """A first start that fails for a reason of its own would fail that way every time."""
+        raised = ("error", "device_error", "out_of_memory")
+        for verdict in verdicts:
+            if verdict.fault.kind == "refused":
+                raise DeploymentError(verdict.fault.cause)
+        if sum(incident.kind in raised for incident in self._open) > 1:
+            last = self._open[-1]
+            raise DeploymentError("\n".join([f"Could not start: {_describe(last)}", *last.log]))
+
+    def _open_incident(
+        self, detected: float, alarm: Alarm, verdicts: Sequence[Verdict], decision: Decision
+    ) -> None:
+        incident = Incident(detected, self.index, None, "", "", "collective", alarm.fault.cause)
+        if verdicts:
+            first = verdicts[0]
+            incident.rank, incident.log = first.rank, first.log
+            incident.host, incident.device = first.seat.host, first.seat.device
+            incident.kind, incident.cause = first.fault.kind, first.fault.cause
+        ended = [f"replaced rank {verdict.rank}" for verdict in verdicts if verdict.ended]
+        incident.action = "; ".join((ended or ["re-formed the group"]) + decision.notes)
+        log.warning("%s", "\n    ".join([f"Fault: {_describe(incident)}", *incident.log]))
+        self._open.append(incident)
+        self.incidents.append(incident)
+        self.changed.set()
+
+    def _describe_move(self) -> str:
+        before, after = self._served_on, self.crew.seats
+        if before and len(before) != len(after):
+            return f"re-sharded from {len(before)} ranks to {len(after)}"
+        pairs = enumerate(zip(before, after, strict=False))
+        moved = [(rank, new) for rank, (old, new) in pairs if old != new]
+        return "; ".join(f"moved rank {rank} to {new.device} on {new.host}" for rank, new in moved)
+
+    def _close_incidents(self, outcome: str) -> None:
+        if outcome and not self._open:
+            log.info("%s", outcome.capitalize())
+        for incident in self._open:
+            incident.action = "; ".join(filter(None, [incident.action, outcome]))
+            incident.duration_s = round(time.time() - incident.time, 3)
+            incident.requests_resumed = 0 if self.error else len(self.scheduler.sequences)
+            log.warning(
+                "After %.1f s: %s; %d requests resumed",
+                *(incident.duration_s, incident.action, incident.requests_resumed),
+            )
+        self._open = []
+
+    def _set_state(self, state: State) -> None:
+        self.state = state
+        self.desk.announce(Readiness(self.serving, self.scheduler.config.max_len))
+        self.changed.set()
+
+    def _scheduler_config(self, num_blocks: int | None) -> SchedulerConfig:
+        """Until the cache is measured, requests queue as if it held one of any length."""
+        runner, settings = self.blueprint.runner, self.blueprint.settings
+        lookup = settings.speculative_config
+        return SchedulerConfig(
+            num_blocks=num_blocks or runner.max_model_len // BLOCK_SIZE + 2,
+            max_model_len=runner.max_model_len,
+            max_num_seqs=runner.max_num_seqs,
+            max_num_batched_tokens=runner.max_num_batched_tokens,
+            prefix_caching=settings.enable_prefix_caching,
+            unscaled_window=runner.spec.rope.original_window if runner.rope_when_needed else 0,
+            speculation=lookup
+            and Speculation(
+                lookup.num_speculative_tokens, lookup.prompt_lookup_min, lookup.prompt_lookup_max
+            ),
+        )
+
+
+def _describe(incident: Incident) -> str:
+    if incident.rank is None:
+        return incident.cause
+    return f"rank {incident.rank} ({incident.device} on {incident.host}): {incident.cause}"

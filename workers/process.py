@@ -1,0 +1,96 @@
+"""What each of Shardwell's processes does first, and how another one checks on it or ends it."""
+
+import contextlib
+import faulthandler
+import logging
+import os
+import socket
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
+
+_GRACE_S = 0.5  # Ray has been asked to end it, and reports a crash if we get there first
+
+
+@dataclass(frozen=True)
+class Identity:
+    pid: int
+    born: float  # tells this process from a later one with the same pid
+    host: str
+    node_id: str
+    address: str
+    log: str  # path, on its own host
+
+
+def settle(env: Mapping[str, str]) -> Identity:
+    """Take on the deployment's environment, see no GPU, and send all output to a file of its own."""
+    import ray
+    from ray._private.worker import global_worker
+
+    os.environ.update(env)
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    pid = os.getpid()
+    log = Path(global_worker.node.get_logs_dir_path(), f"shardwell-{pid}-{time.time_ns()}.log")
+    with log.open("ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    faulthandler.enable(2)
+    handler = logging.StreamHandler(open(2, "w", closefd=False))  # noqa: SIM115
+    logging.basicConfig(format=LOG_FORMAT, handlers=[handler], force=True)
+    logging.getLogger("shardwell").setLevel(logging.INFO)
+    node_id, address = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
+    return Identity(pid, _born(psutil.Process()), socket.gethostname(), node_id, address, str(log))
+
+
+def _born(process: psutil.Process) -> float:
+    # Counted from boot, because the wall clock may be set meanwhile.
+    return process.create_time() - psutil.boot_time()
+
+
+def _find(identity: Identity) -> psutil.Process:
+    process = psutil.Process(identity.pid)
+    if abs(_born(process) - identity.born) > 2:
+        raise psutil.NoSuchProcess(identity.pid)
+    return process
+
+
+def is_working(identity: Identity) -> bool:
+    """Whether a silent process is computing, queueing for a core or reading a disk."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process = _find(identity)
+        before = sum(process.cpu_times()[:2])
+        time.sleep(0.3)
+        for thread in process.threads():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if psutil.Process(thread.id).status() == psutil.STATUS_DISK_SLEEP:
+                    return True
+        starved = process.status() == psutil.STATUS_RUNNING
+        return starved or sum(process.cpu_times()[:2]) - before > 0.025
+    return False
+
+
+def end(identity: Identity, timeout_s: float) -> bool:
+    """Kill a process on this host. True once it is really gone, and its device memory with it."""
+    start = time.monotonic()
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process = _find(identity)
+        while (status := process.status()) != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+            waited_s = time.monotonic() - start
+            if waited_s > timeout_s:
+                return False
+            if waited_s > _GRACE_S or status == psutil.STATUS_STOPPED:
+                process.kill()
+            time.sleep(0.01)
+    return True
+
+
+def last_lines(identity: Identity, count: int = 20) -> list[str]:
+    with contextlib.suppress(OSError), open(identity.log, "rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - 16384))
+        return file.read().decode(errors="replace").splitlines()[-count:]
+    return []
