@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from shardwell.cluster.config.choices import choose
 from shardwell.cluster.config.document import read_text
 from shardwell.cluster.config.files import is_template_text
 from shardwell.cluster.config.gpus import GpuSelection, select_gpus
-from shardwell.cluster.config.refusal import describe_need, gpu_refusal, remedies
+from shardwell.cluster.config.refusal import cpu_problem, gpu_problem
 from shardwell.cluster.config.settings import Settings
 from shardwell.cluster.config.vocabulary import read_vocabulary
 from shardwell.cluster.placement.errors import PlacementError
@@ -56,7 +56,7 @@ def resolve(
 ) -> Blueprint:
     """Decide what the settings leave open, or raise a ``ShardwellError`` that says why not.
 
-    ``own_pids`` are workers that this blueprint will replace, whose memory therefore counts as free.
+    ``own_pids`` are workers that this blueprint will replace, so their memory counts as free.
     """
     selection = GpuSelection()
     if settings.device != "cpu":
@@ -66,13 +66,17 @@ def resolve(
 
     source = sources.locate(settings.model, settings.revision, settings.hub)
     folder = sources.fetch_metadata(source)
-    choices = choose(settings, source, folder, device, has_bfloat16(gpu for _, gpu in cards))
-    runner = choices.runner
-    size = group_size(settings, runner, [gpu for _, gpu in cards])
-    if device == "cuda":
-        _check_gpus(runner, size, settings.replicas, cards, inventory.embedded)
-    elif inventory.embedded and not own_pids:
-        _check_host(runner, size, settings.replicas, inventory.hosts[0].memory_bytes)
+    choices = choose(settings, source, folder, device, [gpu for _, gpu in cards])
+    runner, size, notices = choices.runner, choices.tensor_parallel_size, choices.notices
+    problem = None
+    if device == "cpu":
+        if inventory.embedded and not own_pids:
+            problem = cpu_problem(runner, size, inventory.hosts[0].memory_bytes, settings.replicas)
+    elif inventory.embedded or len(cards) >= size * settings.replicas:
+        # Otherwise the cluster may yet gain hosts, and the seat pool waits for them.
+        problem = gpu_problem(runner, size, cards, settings.replicas)
+    if problem:
+        raise PlacementError(problem)
 
     tokenizer = source
     if settings.tokenizer not in (None, settings.model):
@@ -100,27 +104,11 @@ def resolve(
         sources.locate_adapter(name, location, runner.spec, settings.hub)
         for name, location in settings.lora_modules.items()
     ]
-    notices = choices.notices + _cache_notices(runner, size)
     if device == "cpu" and settings.device == "auto" and any(h.withheld for h in inventory.hosts):
         notices += ("Ray was started without this cluster's GPUs, so the model runs on CPU.",)
     env = _environment([source, tokenizer, *(adapter.source for adapter in adapters)])
     blueprint = Blueprint(settings, runner, model, (), size, selection, env, notices)
     return blueprint.with_adapters(adapters)
-
-
-def has_bfloat16(gpus: Iterable[Gpu]) -> bool:
-    return all(gpu.capability >= (8, 0) for gpu in gpus)
-
-
-def group_size(settings: Settings, runner: RunnerConfig, gpus: Sequence[Gpu]) -> int:
-    """The tensor-parallel size. Where no size fits, the largest that there are GPUs for."""
-    size = settings.tensor_parallel_size or settings.num_pinned // settings.replicas
-    if not size and runner.device == "cuda":
-        usable = [memory.usable_bytes(runner, gpu) for gpu in gpus]
-        most = min(len(gpus) // settings.replicas, memory.group_sizes(runner.spec)[-1])
-        size = memory.fewest_ranks(runner, usable, settings.replicas) or most
-    runner.spec.shards(size or 1)  # refuses too many
-    return size or 1
 
 
 def _device(settings: Settings, selection: GpuSelection, inventory: Inventory) -> Device:
@@ -142,48 +130,6 @@ def _without(pids: Collection[int], cards: list[tuple[str, Gpu]]) -> list[tuple[
     # seat pool checks again once ours have gone.
     gone = pids if seen or not pids else None
     return [(host, memory.emptied(gpu, gone)) for host, gpu in cards]
-
-
-def _check_gpus(
-    runner: RunnerConfig, size: int, replicas: int, cards: list[tuple[str, Gpu]], embedded: bool
-) -> None:
-    if len(cards) >= size * replicas:
-        usable = [memory.usable_bytes(runner, gpu) for _, gpu in cards]
-        if not memory.fits(runner, size, usable, replicas):
-            raise PlacementError(gpu_refusal(runner, size, cards, replicas))
-    elif embedded:  # a cluster may yet gain hosts, so there the seat pool waits for them
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        limit = "" if visible is None else f" under CUDA_VISIBLE_DEVICES={visible!r}"
-        fix = "Lower tensor_parallel_size or replicas, or use a cluster (--address)."
-        raise PlacementError(
-            f"{replicas} replica(s) of {size} rank(s) need {size * replicas} GPU(s), but this "
-            f"machine has {len(cards)}{limit}: {size * replicas - len(cards)} short. "
-            + (fix if cards else "Check that nvidia-smi works here, or set `device: cpu`.")
-        )
-
-
-def _check_host(runner: RunnerConfig, size: int, replicas: int, available: int) -> None:
-    ranks = size * replicas
-    usable = [available // ranks] * ranks
-    if not memory.fits(runner, size, usable, replicas):
-        raise PlacementError(
-            f"The model does not fit. Each of {ranks} CPU rank(s) needs "
-            f"{describe_need(runner, size)}, and this machine has {memory.gib(available)} "
-            "available in all.\nWhat would fit:"
-            + "".join(f"\n  - {each}" for each in remedies(runner, size, usable, replicas))
-        )
-
-
-def _cache_notices(runner: RunnerConfig, size: int) -> tuple[str, ...]:
-    if runner.kv_cache_memory_bytes is None:
-        return ()
-    tokens = min(memory.kv_tokens(runner, need, 0) for need in memory.needs(runner, size))
-    if tokens >= runner.max_model_len:
-        return ()
-    return (
-        f"kv_cache_memory_bytes holds {tokens:,} tokens, fewer than max_model_len "
-        f"({runner.max_model_len:,}). Longer requests will be refused.",
-    )
 
 
 def _template(setting: str | None) -> str | None:

@@ -1,11 +1,14 @@
-"""What the settings leave open about the model itself: dtype, context length and step size."""
+"""What the settings leave open: dtype, context length, step size and the number of ranks."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
+from shardwell.cluster.config import memory
 from shardwell.cluster.config.settings import Settings
+from shardwell.cluster.placement.resources import Gpu
 from shardwell.workers.checkpoint.source import Source
 from shardwell.workers.config import Device, DType, RunnerConfig
 from shardwell.workers.errors import ConfigError
@@ -14,17 +17,21 @@ from shardwell.workers.spec import ModelSpec, RopeSpec, read_spec
 #: A CPU's steps are short, so that streams keep flowing beside a long prefill.
 _TOKEN_BUDGET = {"cuda": 8192, "cpu": 512}
 
+BFLOAT16_CAPABILITY = (8, 0)
+
 
 @dataclass(frozen=True)
 class Choices:
     runner: RunnerConfig
+    tensor_parallel_size: int
     notices: tuple[str, ...]
 
 
 def choose(
-    settings: Settings, source: Source, folder: Path, device: Device, has_bfloat16: bool
+    settings: Settings, source: Source, folder: Path, device: Device, gpus: Sequence[Gpu]
 ) -> Choices:
-    """Reads only the model's config, from ``folder``."""
+    """Reads only the model's config, from ``folder``. ``gpus`` are those that it may use."""
+    has_bfloat16 = all(gpu.capability >= BFLOAT16_CAPABILITY for gpu in gpus)
     spec = read_spec(folder, rope_scaling=settings.rope_scaling, quantization=settings.quantization)
     notices: list[str] = []
     budget = settings.max_num_batched_tokens or max(_TOKEN_BUDGET[device], settings.max_num_seqs)
@@ -48,7 +55,26 @@ def choose(
         seed=settings.seed,
         rope_when_needed=_when_needed(settings, spec.rope, notices),
     )
-    return Choices(runner, tuple(notices))
+    size = _group_size(settings, runner, gpus)
+    needs = memory.needs(runner, size)  # refuses too many ranks
+    if runner.kv_cache_memory_bytes:
+        tokens = min(memory.kv_tokens(runner, need, 0) for need in needs)
+        if tokens < runner.max_model_len:
+            notices.append(
+                f"kv_cache_memory_bytes holds {tokens:,} tokens, fewer than max_model_len "
+                f"({runner.max_model_len:,}). Longer requests will be refused."
+            )
+    return Choices(runner, size, tuple(notices))
+
+
+def _group_size(settings: Settings, runner: RunnerConfig, gpus: Sequence[Gpu]) -> int:
+    """Where no size fits, the largest that there are GPUs for: its refusal says the most."""
+    size = settings.tensor_parallel_size or settings.num_pinned // settings.replicas
+    if not size and runner.device == "cuda":
+        usable = [memory.usable_bytes(runner, gpu) for gpu in gpus]
+        most = min(len(gpus) // settings.replicas, memory.group_sizes(runner.spec)[-1])
+        size = memory.fewest_ranks(runner, usable, settings.replicas) or most
+    return size or 1
 
 
 def _dtype(

@@ -50,17 +50,21 @@ def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
     word = name.replace("_", "-")
     kind: Any = list[str] if name == "lora_modules" else str
     spelling, metavar = f"--{word}", _METAVARS.get(name, "VALUE")
+    notes = [field.description or ""]
     if field.annotation is bool:
-        kind, spelling, metavar = bool, f"--{word}/--no-{word}", ""
+        kind, spelling = bool, f"--{word}/--no-{word}"
+        notes.append(f"{'On' if field.default else 'Off'} by default.")
     elif get_origin(field.annotation) is Literal:
-        metavar = "|".join(get_args(field.annotation))
+        notes.append(f"One of: {', '.join(get_args(field.annotation))}.")
+    elif isinstance(field.default, int | float | str):
+        notes.append(f"Default: {field.default}.")
     option = typer.Option(
         spelling,
         *_SHORT.get(name, []),
-        metavar=metavar or None,
-        help=field.description,
-        show_default=str(field.default) if isinstance(field.default, int | float | str) else False,
-        rich_help_panel="Settings",
+        metavar=None if kind is bool else metavar,
+        help=" ".join(notes),
+        show_default=False,
+        rich_help_panel="Switches" if kind is bool else "Settings",  # together, names get cut
     )
     return inspect.Parameter(
         _PREFIX + name,

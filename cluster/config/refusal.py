@@ -17,11 +17,49 @@ _MOST_UTILIZATION_PERCENT = 97
 def describe_need(config: RunnerConfig, world_size: int) -> str:
     need = memory.largest_need(config, world_size)
     cache = f"one request of {config.max_model_len:,} tokens"
+    if config.kv_cache_memory_bytes:
+        cache = "kv_cache_memory_bytes"
     return (
         f"{gib(need.weights)} weights + {gib(need.activations)} activations + "
-        f"{gib(need.kv_cache)} KV cache "
-        f"({'kv_cache_memory_bytes' if config.kv_cache_memory_bytes else cache}) = {gib(need.total)}"
+        f"{gib(need.kv_cache)} KV cache ({cache}) = {gib(need.total)}"
     )
+
+
+def gpu_problem(
+    config: RunnerConfig, world_size: int, cards: Sequence[tuple[str, Gpu]], replicas: int
+) -> str | None:
+    """Why these (host, GPU) pairs, all that there will be, cannot hold every replica."""
+    wanted = world_size * replicas
+    if len(cards) < wanted:
+        fix = "Lower tensor_parallel_size or replicas, or use a cluster."
+        return (
+            f"{replicas} replica(s) of {world_size} rank(s) need {wanted} GPU(s), but "
+            f"{len(cards)} are visible here: {wanted - len(cards)} short. Check nvidia-smi and "
+            f"CUDA_VISIBLE_DEVICES. {fix if cards else 'Or set `device: cpu`.'}"
+        )
+    usable = [memory.usable_bytes(config, gpu) for _, gpu in cards]
+    if memory.fits(config, world_size, usable, replicas):
+        return None
+    return gpu_refusal(config, world_size, cards, replicas)
+
+
+def cpu_problem(config: RunnerConfig, world_size: int, available: int, replicas: int) -> str | None:
+    """Why one host with ``available`` bytes cannot hold every replica."""
+    ranks = world_size * replicas
+    usable = [available // ranks] * ranks
+    if memory.fits(config, world_size, usable, replicas):
+        return None
+    options = _remedies(config, world_size, usable, replicas)
+    return _with_options(
+        f"The model does not fit. Each of {ranks} CPU rank(s) needs "
+        f"{describe_need(config, world_size)}, and this machine has {gib(available)} available.",
+        options,
+    )
+
+
+def _with_options(problem: str, options: list[str]) -> str:
+    options = options or ["more memory, or a smaller model"]
+    return "\n".join([problem, "What would fit:", *(f"  - {option}" for option in options)])
 
 
 def gpu_refusal(
@@ -33,17 +71,18 @@ def gpu_refusal(
         f"{world_size * replicas} GPU(s) needs {describe_need(config, world_size)}."
     ]
     for host, gpu in cards:
+        card = f"{host} {gpu}" if gpu.uuid else "each GPU"  # those that `plan` imagines are alike
         line = (
-            f"  {host} {gpu}: {gib(memory.usable_bytes(config, gpu))} usable, "
+            f"  {card}: {gib(memory.usable_bytes(config, gpu))} usable, "
             f"{gib(gpu.free_bytes)} free of {gib(gpu.total_bytes)}"
         )
         holders = ", ".join(f"pid {each.pid} ({gib(each.used_bytes)})" for each in gpu.processes)
         lines.append(f"{line}; held by {holders}" if holders else line)
-    remedies = gpu_remedies(config, world_size, [gpu for _, gpu in cards], replicas)
-    return "\n".join([*lines, "What would fit:", *(f"  - {each}" for each in remedies)])
+    options = _gpu_remedies(config, world_size, [gpu for _, gpu in cards], replicas)
+    return _with_options("\n".join(dict.fromkeys(lines)), options)
 
 
-def gpu_remedies(
+def _gpu_remedies(
     config: RunnerConfig, world_size: int, gpus: Sequence[Gpu], replicas: int
 ) -> list[str]:
     def fits(changed: RunnerConfig, cards: Sequence[Gpu] = gpus) -> bool:
@@ -68,10 +107,10 @@ def gpu_remedies(
         if fits(replace(config, gpu_memory_utilization=hundredths / 100)):
             found.append(f"a larger share of each GPU: gpu_memory_utilization: {hundredths / 100}")
             break
-    return found + remedies(config, world_size, usable, replicas)
+    return found + _remedies(config, world_size, usable, replicas)
 
 
-def remedies(
+def _remedies(
     config: RunnerConfig, world_size: int, usable: Sequence[int], replicas: int
 ) -> list[str]:
     """Changes to the model's settings that make it fit devices with ``usable`` bytes each."""
@@ -93,7 +132,7 @@ def remedies(
             found.append("8-bit weights: quantization: int8")
         if fits(_quantised(config, 4)):
             found.append("a quantised checkpoint: 4-bit GPTQ or AWQ")
-    return found or ["larger devices, or a smaller or quantised model with a shorter context"]
+    return found
 
 
 def _quantised(config: RunnerConfig, bits: int) -> RunnerConfig:

@@ -1,6 +1,7 @@
 """Checking values against a schema, with errors that say where, what and how to mend it."""
 
 import difflib
+import re
 import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, get_args
@@ -92,7 +93,9 @@ def _explain(schema: type[BaseModel], fault: ErrorDetails, origin: Origin) -> st
         fix = 'it should be a block of keys and values, such as {"key": 1}'
     else:
         fix = str(cause or fault["msg"].partition(", unable")[0].replace("Input", "it", 1))
-    value = "" if path[0] == "api_key" else f" cannot be {reprlib.repr(fault['input'])}"
+    # A block or several lines could have swallowed the key by a slip of indentation.
+    secret = re.search(r"api.?key", f"{path} {fault['input']}", re.IGNORECASE)
+    value = "" if secret else f" cannot be {reprlib.repr(fault['input'])}"
     return f"{start}{value}: {fix}."
 
 

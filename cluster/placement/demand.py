@@ -7,6 +7,7 @@ from functools import cached_property
 
 from shardwell.cluster.config import memory
 from shardwell.cluster.config.blueprint import Blueprint
+from shardwell.cluster.config.choices import BFLOAT16_CAPABILITY
 from shardwell.cluster.config.refusal import describe_need, gpu_refusal
 from shardwell.cluster.placement.packing import pack, pinned_order
 from shardwell.cluster.placement.resources import Gpu, Host, Inventory
@@ -142,7 +143,7 @@ class Demand:
         return [card for card in cards if card[1].uuid in self._uuids]
 
     def _allowed(self, inventory: Inventory) -> list[tuple[Host, Gpu]]:
-        capable = (8, 0) if self.blueprint.runner.dtype == "bfloat16" else (0, 0)
+        capable = BFLOAT16_CAPABILITY if self.blueprint.runner.dtype == "bfloat16" else (0, 0)
         return [
             (host, gpu)
             for host, gpu in self._listed(inventory)

@@ -1,0 +1,118 @@
+"""Shards and memory of a deployment, from its model's config alone. Needs no GPU, Ray or torch."""
+
+import os
+import socket
+from dataclasses import dataclass
+
+from shardwell.cluster.config import memory
+from shardwell.cluster.config.choices import BFLOAT16_CAPABILITY, choose
+from shardwell.cluster.config.gpus import select_gpus
+from shardwell.cluster.config.refusal import cpu_problem, gpu_problem
+from shardwell.cluster.config.settings import Settings
+from shardwell.cluster.placement.machine import available_memory, read_gpus, usable_cores
+from shardwell.cluster.placement.resources import Gpu, Host, Inventory
+from shardwell.workers.checkpoint.source import fetch_metadata, locate
+from shardwell.workers.config import Device
+from shardwell.workers.errors import ConfigError
+
+_MOST_IMAGINED_RANKS = 128
+
+
+@dataclass(frozen=True)
+class RankForecast:
+    rank: int
+    heads: tuple[int, int]  # first and last
+    kv_heads: tuple[int, int]
+    weight_bytes: int
+    activation_bytes: int
+    kv_cache_bytes: int
+    total_bytes: int
+    usable_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What ``shardwell plan --json`` prints. None stands for what needs the device's size."""
+
+    model: str
+    device: str
+    dtype: str
+    tensor_parallel_size: int
+    replicas: int
+    max_model_len: int
+    ranks: tuple[RankForecast, ...]
+    fits: bool | None
+    kv_cache_tokens: int | None  # in each replica
+    full_length_requests: int | None
+    problem: str | None
+    notices: tuple[str, ...]
+
+
+def forecast(settings: Settings, gpu_memory: int | None = None) -> Forecast:
+    """For idle GPUs of ``gpu_memory`` bytes each, else for this machine as it is now."""
+    cards = _imagined(settings, gpu_memory) if gpu_memory else _here(settings)
+    device: Device = "cuda" if cards or settings.gpus or settings.device == "cuda" else "cpu"
+    source = locate(settings.model, settings.revision, settings.hub)
+    choices = choose(settings, source, fetch_metadata(source), device, [gpu for _, gpu in cards])
+    config, size, replicas = choices.runner, choices.tensor_parallel_size, settings.replicas
+
+    usable = problem = None
+    if device == "cpu":
+        available = available_memory()
+        usable = available // (size * replicas)
+        problem = cpu_problem(config, size, available, replicas)
+    elif cards:
+        cards = cards[: size * replicas] if gpu_memory else cards
+        rooms = sorted((memory.usable_bytes(config, gpu) for _, gpu in cards), reverse=True)
+        usable = rooms[: size * replicas][-1]
+        problem = gpu_problem(config, size, cards, replicas)
+
+    needs = memory.needs(config, size)
+    tokens = None
+    if usable is not None:
+        tokens = min(memory.kv_tokens(config, need, usable) for need in needs)
+    return Forecast(
+        model=settings.served_model_name or settings.model,
+        device=device,
+        dtype=config.dtype,
+        tensor_parallel_size=size,
+        replicas=replicas,
+        max_model_len=config.max_model_len,
+        ranks=tuple(_rank(need, usable) for need in needs),
+        fits=None if usable is None else problem is None,
+        kv_cache_tokens=tokens,
+        full_length_requests=None if tokens is None else tokens // config.max_model_len,
+        problem=problem,
+        notices=choices.notices,
+    )
+
+
+def _rank(need: memory.Need, usable: int | None) -> RankForecast:
+    shard = need.shard
+    return RankForecast(
+        rank=shard.rank,
+        heads=(shard.heads[0], shard.heads[-1]),
+        kv_heads=(shard.kv_heads[0], shard.kv_heads[-1]),
+        weight_bytes=need.weights,
+        activation_bytes=need.activations,
+        kv_cache_bytes=need.kv_cache,
+        total_bytes=need.total,
+        usable_bytes=usable,
+    )
+
+
+def _imagined(settings: Settings, size: int) -> list[tuple[str, Gpu]]:
+    if settings.device == "cpu":
+        raise ConfigError("--gpu-memory plans for GPUs, but device is cpu. Add --device cuda.")
+    gpu = Gpu(0, "", "", size, BFLOAT16_CAPABILITY, size)
+    return [("", gpu)] * _MOST_IMAGINED_RANKS * settings.replicas
+
+
+def _here(settings: Settings) -> list[tuple[str, Gpu]]:
+    if settings.device == "cpu" or isinstance(settings.gpus, dict) or not (gpus := read_gpus()):
+        return []
+    name = socket.gethostname()
+    host = Host("", name, "127.0.0.1", usable_cores(), available_memory(), gpus, local=True)
+    inventory = Inventory((host,), embedded=True)
+    selection = select_gpus(settings.gpus, inventory, os.environ)
+    return [(name, gpu) for _, gpu in selection.cards(inventory)]

@@ -1,0 +1,76 @@
+"""Folders with the config of a large model and no weights, and clusters that are only data."""
+
+import json
+
+from shardwell.cluster.placement.resources import Gpu, GpuProcess, Host, Inventory
+from tests.support.gpus import GIB, gpu_uuid
+
+_QWEN_32B = {
+    "architectures": ["Qwen2ForCausalLM"],
+    "model_type": "qwen2",
+    "hidden_size": 5120,
+    "num_hidden_layers": 64,
+    "num_attention_heads": 40,
+    "num_key_value_heads": 8,
+    "vocab_size": 152064,
+    "rope_theta": 1e6,
+    "tie_word_embeddings": False,
+    "max_position_embeddings": 32768,
+    "torch_dtype": "bfloat16",
+}
+CONFIGS = {
+    "Qwen/QwQ-32B": _QWEN_32B | {"intermediate_size": 27648, "max_position_embeddings": 40960},
+    "Qwen/Qwen1.5-32B-Chat-GPTQ-Int4": _QWEN_32B
+    | {
+        "intermediate_size": 27392,
+        "torch_dtype": "float16",
+        "quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True},
+    },
+    "Qwen/Qwen2.5-7B-Instruct": _QWEN_32B
+    | {
+        "hidden_size": 3584,
+        "intermediate_size": 18944,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 28,
+        "num_key_value_heads": 4,
+    },
+}
+CONFIGS["tiny"] = _QWEN_32B | {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "vocab_size": 64,
+    "max_position_embeddings": 512,
+}
+
+
+def model_folder(root, name="Qwen/QwQ-32B", **changes):
+    folder = root / name.replace("/", "--")
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(CONFIGS[name] | changes))
+    (folder / "tokenizer.json").write_text(json.dumps({"model": {"vocab": {"a": 0, "b": 1}}}))
+    return folder
+
+
+def card(index, gib=48, *, host="", used=None, name="A40", capability=(8, 6)):
+    """``used`` maps pids to GiB."""
+    processes = tuple(GpuProcess(pid, int(size * GIB)) for pid, size in (used or {}).items())
+    total = int(gib * GIB)
+    free = total - sum(process.used_bytes for process in processes)
+    return Gpu(index, gpu_uuid(index, host), name, total, capability, free, processes)
+
+
+def host(name, gpus=(), *, local=False, withheld=(), cores=16, memory_gib=256):
+    if isinstance(gpus, int):
+        gpus = [card(index, host=name) for index in range(gpus)]
+    return Host(name, name, name, cores, memory_gib * GIB, tuple(gpus), tuple(withheld), local)
+
+
+def one_machine(gpus=(), **details):
+    return Inventory((host("box", gpus, local=True, **details),), embedded=True)
+
+
+def cluster(*hosts):
+    return Inventory(hosts, embedded=False)
