@@ -1,11 +1,12 @@
 """A model's architecture as plain data, read from its ``config.json``. Free of torch."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from shardwell.parallel.plan import Dimensions, Shard, plan_shards
+from shardwell.parallel.plan import ALIGNMENT, Dimensions, Shard, plan_shards
 from shardwell.workers.checkpoint.fields import Fields
 from shardwell.workers.checkpoint.formats import read_quantization
 from shardwell.workers.checkpoint.quantization import QuantSpec
@@ -18,7 +19,6 @@ from shardwell.workers.models.rope_spec import RopeSpec, read_rope
 __all__ = ["ModelSpec", "RopeSpec", "read_spec"]
 
 _ELEMENT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
-_GROUP_BYTES = 6  # a scale and a zero point, at their widest
 
 #: Keys by which variants of these families change the maths.
 _UNSUPPORTED = (
@@ -30,6 +30,7 @@ _UNSUPPORTED = (
     "llama_4_scaling",
     "per_layer_config",
     "use_bidirectional_attention",
+    "use_mrope",
 )
 
 
@@ -88,6 +89,7 @@ class ModelSpec:
             count += total(modules.vocabulary(self, shard, modules.HEAD))
         for layer in range(self.num_layers):
             count += (4 if self.anatomy.output_norms else 2) * self.hidden_size * size
+            count += 2 * self.head_dim * size if self.anatomy.head_norm else 0
             for inputs, output in modules.dense_projections(self, shard, layer):
                 count += total(*inputs, output)
             if moe := self.experts_in(layer):
@@ -105,10 +107,13 @@ class ModelSpec:
         if quant is None or not quant.covers(cut.module):
             return rows * columns * size + bias
         group = quant.group_size or columns
+        if quant.group_size:  # a shard that cuts through groups splits them all into smaller ones
+            group = max(ALIGNMENT, math.gcd(group, columns, int(cut.columns[0])))
         if quant.act_order and columns < cut.shape[1] and cut.module.endswith("o_proj"):
             # A rank's heads hold a scattered part of every group, and each part is padded.
-            columns, group = columns + 16 * -(-cut.shape[1] // group), 32
-        return rows * (columns * quant.bits // 8 + -(-columns // group) * _GROUP_BYTES) + bias
+            columns, group = columns + ALIGNMENT * cut.shape[1] // (quant.group_size or columns), 32
+        header = 4 if quant.floating else 4 + quant.bits // 4  # a scale and a zero point
+        return rows * (columns * quant.bits // 8 + -(-columns // group) * header) + bias
 
 
 def read_spec(
@@ -135,6 +140,11 @@ def read_spec(
     anatomy = family.anatomy(config)
     if anatomy.moe and anatomy.moe.top_k > anatomy.moe.num_experts:
         config.invalid("num_experts_per_tok", f"at most the {anatomy.moe.num_experts} experts")
+    rope = read_rope(config, head_dim, rope_scaling)
+    if rope.rotary_dim != head_dim and "partial_rotary_factor" not in family.defaults:
+        raise CheckpointError(
+            f"{config.origin}: partial_rotary_factor is not supported for {family.architecture}."
+        )
     dtype = config.text("dtype", config.get("torch_dtype", "")).removeprefix("torch.")
     return ModelSpec(
         architecture=family.architecture,
@@ -147,7 +157,7 @@ def read_spec(
         vocab_size=config.count("vocab_size"),
         tied_embeddings=config.flag("tie_word_embeddings"),
         checkpoint_dtype=dtype if dtype in _ELEMENT_BYTES else "float32",
-        rope=read_rope(config, head_dim, rope_scaling),
+        rope=rope,
         norm_eps=config.number("rms_norm_eps", 1e-6),
         anatomy=anatomy,
         quantization=read_quantization(folder, config, quantization),

@@ -1,10 +1,11 @@
 """A checkpoint's tensors by name, of which only the parts that are touched get read."""
 
+import math
 import mmap
 import pickle
 import re
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -57,6 +58,21 @@ class TensorStore:
             raise self.error(name, problem)
         self._used.add(name)
         return stored if isinstance(stored, Tensor) else _map(stored)
+
+    def split(self, name: str, parts: Sequence[str]) -> None:
+        """Replace a tensor with equal, consecutive matrices that go by the names in ``parts``."""
+        stored = self._tensors.pop(name)
+        rows, rest = divmod(math.prod(stored.shape[:-1]), len(parts))
+        if rest or not rows:
+            raise self.error(name, f"has shape {list(stored.shape)}, not {len(parts)} matrices")
+        shape = (rows, stored.shape[-1])
+        for index, part in enumerate(parts):
+            if isinstance(stored, Tensor):
+                self._tensors[part] = stored.reshape(-1, *shape)[index]
+            else:
+                size = (stored.stop - stored.start) // len(parts)
+                start = stored.start + index * size
+                self._tensors[part] = stored._replace(shape=shape, start=start, stop=start + size)
 
     def skip(self, name: str) -> None:
         self._used.add(name)

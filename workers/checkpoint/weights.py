@@ -8,10 +8,10 @@ from torch import Tensor
 from shardwell.workers.checkpoint.formats import FORMATS
 from shardwell.workers.checkpoint.layout import weight_files
 from shardwell.workers.checkpoint.matrices import Piece, take
-from shardwell.workers.checkpoint.quantization import QuantSpec
 from shardwell.workers.checkpoint.reader import MatrixReader
 from shardwell.workers.checkpoint.store import TensorStore
-from shardwell.workers.models.modules import Cut
+from shardwell.workers.models.modules import Cut, expert, router
+from shardwell.workers.spec import ModelSpec
 
 
 class Weights(ABC):
@@ -40,9 +40,10 @@ class Weights(ABC):
 
 
 class StoredWeights(Weights):
-    def __init__(self, folder: Path, quant: QuantSpec | None) -> None:
+    def __init__(self, folder: Path, spec: ModelSpec) -> None:
         self._store = TensorStore(weight_files(folder))
-        self._quant = quant
+        self._quant = spec.quantization
+        _unstack_experts(self._store, spec)
 
     def matrix(self, cut: Cut) -> Piece:
         if self._quant is None:
@@ -67,3 +68,20 @@ class StoredWeights(Weights):
 
     def finish(self) -> None:
         self._store.check_all_used()
+
+
+def _unstack_experts(store: TensorStore, spec: ModelSpec) -> None:
+    """transformers 5 holds a layer's experts in two 3-D tensors, and can save them that way."""
+    (whole,) = spec.shards(1)
+    for layer in range(spec.num_layers):
+        moe, prefix = spec.experts_in(layer), f"model.layers.{layer}.mlp"
+        if moe is None or f"{prefix}.experts.gate_up_proj" not in store:
+            continue
+        experts = [expert(spec, whole, layer, index) for index in range(moe.num_experts)]
+        for name, cuts in (
+            ("experts.gate_up_proj", [cut for inputs, _ in experts for cut in inputs]),
+            ("experts.down_proj", [output for _, output in experts]),
+            ("gate.weight", [router(spec, layer)]),
+        ):
+            if f"{prefix}.{name}" in store:
+                store.split(f"{prefix}.{name}", [f"{cut.module}.weight" for cut in cuts])

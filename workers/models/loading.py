@@ -46,12 +46,11 @@ def load_model(
     progress: Progress,
 ) -> CausalLM:
     """Download what this host lacks and load one shard. Runs no collective."""
-    quant = config.spec.quantization
     weights: Weights
     if config.dummy_weights:
-        weights = DummyWeights(config.seed, kernels.dtype, quant)
+        weights = DummyWeights(config.seed, kernels.dtype, config.spec.quantization)
     else:
-        weights = StoredWeights(fetch_weights(config.source, progress), quant)
+        weights = StoredWeights(fetch_weights(config.source, progress), config.spec)
     return _Builder(config, rank, world_size, kernels, link, progress, weights).model()
 
 

@@ -56,6 +56,10 @@ def read_rope(config: Fields, head_dim: int, override: Mapping[str, Any] | None)
             f"{config.origin}: RoPE cannot rotate {rotary_dim} of {head_dim} features."
         )
     declared = config.count("max_position_embeddings")
+    # Dual chunk attention, which we lack, is plain attention up to this length.
+    declared = min(
+        declared, config.section("dual_chunk_attention_config").count(_ORIGINAL, declared)
+    )
     # A checkpoint that is already stretched declares its long window, not the one it learnt.
     original = block.count(_ORIGINAL, config.count(_ORIGINAL, stored.count(_ORIGINAL, declared)))
     theta = lookup("rope_theta", 10_000.0)

@@ -43,7 +43,16 @@ class HuggingFace(Hub):
         class Meter(tqdm):  # type: ignore[misc]
             def __init__(self, *args: Any, **kwargs: Any) -> None:
                 kwargs.pop("name", None)
-                super().__init__(*args, **{**kwargs, "file": io.StringIO(), "disable": False})
+                super().__init__(
+                    *args,
+                    **{
+                        **kwargs,
+                        "file": io.StringIO(),
+                        "disable": False,
+                        "mininterval": 0,
+                        "miniters": 1,
+                    },
+                )
 
             def display(self, *args: Any, **kwargs: Any) -> None:
                 on_bytes(int(self.n))
@@ -60,10 +69,12 @@ class HuggingFace(Hub):
         except Exception as error:
             raise self._explain(error, commit) from error
 
-    def _explain(self, error: Exception, revision: str) -> Exception:
+    def _explain(self, error: BaseException, revision: str) -> Exception:
         from huggingface_hub import errors
 
         name = self.repository
+        if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+            error = error.__cause__  # the real reason
         status = getattr(getattr(error, "response", None), "status_code", None)
         if isinstance(error, errors.GatedRepoError):
             return CheckpointError(
