@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from shardwell.cluster.cli import chat, operate, plan, serve, status
+from shardwell.cluster.cli import chat, logs, operate, plan, serve, status
 from shardwell.workers.errors import ShardwellError
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ for command in (
     serve.serve,
     operate.deploy,
     status.status,
+    logs.logs,
     operate.restart,
     operate.drain,
     operate.stop,
