@@ -2,7 +2,7 @@
 """Compile every variant of the GPU kernels for the A100, A10 and H100. Needs no GPU.
 
 Fails if one spills registers, needs more shared memory than its card has, or uses TF32 for
-float32. The whole matrix takes about half an hour of one core; the options narrow it.
+float32. The whole matrix is slow; the options narrow it.
 """
 
 import argparse
@@ -13,13 +13,13 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from tests.support.gpu_compiler import CARDS, build, faults
-from tests.support.gpu_workloads import MODELS
+from tests.support.gpu_workloads import FORMS, MODELS
 
 AXES = {
     "card": list(CARDS),
     "dtype": ["bfloat16", "float16", "float32"],
     "model": list(MODELS),
-    "form": ["dense", "int4", "int4-act-order", "int8", "fp8"],
+    "form": list(FORMS),
 }
 
 

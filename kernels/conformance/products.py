@@ -122,7 +122,7 @@ def checks(tiny: bool) -> dict[str, Check]:
         found[f"experts, {name}"] = partial(
             _experts,
             layout=layout,
-            rows=(1, 100, 1500) if not tiny else (1, 130) if name == "dense" else (3,),
+            rows=(1, 100, 1500) if not tiny else (1, 40) if name == "dense" else (3,),
             count=count,
             hidden=hidden,
             width=width,

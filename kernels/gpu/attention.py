@@ -49,7 +49,8 @@ def _prefill_tiles(card: Card, padded: int, dtype: torch.dtype) -> _Tiles:
 def _split_tiles(rows: int, padded: int, dtype: torch.dtype) -> _Tiles:
     if dtype == torch.float32:
         return _Tiles(rows, 16, 8, 1)
-    return _Tiles(rows, 64 if padded <= 128 else 32, 4 if rows * padded <= 64 * 128 else 8, 3)
+    small = rows * padded <= 16 * 128
+    return _Tiles(rows, 64 if small else 32, 4 if rows * padded <= 64 * 128 else 8, 3)
 
 
 class Attention:

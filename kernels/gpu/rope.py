@@ -9,7 +9,7 @@ from shardwell.kernels.gpu.card import ceil_div, power_of_two
 from shardwell.kernels.interface import Batch, HeadNorm, Rope
 from shardwell.kernels.shapes import HeadLayout
 
-_HEADS = 8  # for each program
+_HEADS = 16  # for each program, of one token or of several
 
 
 @triton.jit
@@ -38,34 +38,35 @@ def _rotated(
     return own * tl.load(cos + pair, turns, 1.0) + other * tl.load(sin + pair, turns, 0.0)
 
 
-@triton.jit(do_not_specialize=["rope_rows", "cache_slots", "num_heads", "num_kv_heads"])
+@triton.jit(do_not_specialize=["rope_rows", "cache_slots", "tokens", "num_heads", "num_kv_heads"])
 def _rope_and_cache(
     out, qkv, keys, values, rope_rows, cache_slots, cos, sin, query_gain, key_gain, eps,
-    num_heads, num_kv_heads,
+    tokens, num_heads, num_kv_heads,
     DIM: tl.constexpr, PADDED: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
     HEADS: tl.constexpr,
 ):  # fmt: skip
-    token = tl.program_id(0).to(tl.int64)
-    tile = tl.program_id(1)
-    query_tiles = tl.cdiv(num_heads, HEADS)
+    """The first programs take the query heads, and the rest the KV heads."""
+    query_tiles = tl.cdiv(tokens * num_heads, HEADS)
+    queries = tl.program_id(0) < query_tiles
+    index = (tl.program_id(0) - tl.where(queries, 0, query_tiles)) * HEADS
+    index += tl.arange(0, HEADS)[:, None]
+    count = tl.where(queries, num_heads, num_kv_heads)
+    token = (index // count).to(tl.int64)
+    head = index % count
     feature = tl.arange(0, PADDED)[None, :]
-    angles = tl.load(rope_rows + token).to(tl.int64) * PAIRS
+    inside = (token < tokens) & (feature < DIM)
+    angles = tl.load(rope_rows + token, token < tokens, 0).to(tl.int64) * PAIRS
     cos += angles
     sin += angles
-    qkv += token * (num_heads + 2 * num_kv_heads) * DIM
-    if tile < query_tiles:
-        head = tile * HEADS + tl.arange(0, HEADS)[:, None]
-        inside = (head < num_heads) & (feature < DIM)
-        source = qkv + head * DIM
+    source = qkv + (token * (num_heads + 2 * num_kv_heads) + head) * DIM
+    if queries:
         q = _rotated(source, inside, query_gain, eps, cos, sin, DIM, PADDED, PAIRS, INTERLEAVED)
-        tl.store(out + (token * num_heads + head) * DIM + feature, q, inside)
+        tl.store(out + index.to(tl.int64) * DIM + feature, q, inside)
     else:
-        head = (tile - query_tiles) * HEADS + tl.arange(0, HEADS)[:, None]
-        inside = (head < num_kv_heads) & (feature < DIM)
-        source = qkv + (num_heads + head) * DIM
-        slot = tl.load(cache_slots + token).to(tl.int64)
-        v = tl.load(source + num_kv_heads * DIM + feature, inside)
-        k = _rotated(source, inside, key_gain, eps, cos, sin, DIM, PADDED, PAIRS, INTERLEAVED)
+        slot = tl.load(cache_slots + token, token < tokens, 0).to(tl.int64)
+        key = source + num_heads * DIM
+        v = tl.load(key + num_kv_heads * DIM + feature, inside)
+        k = _rotated(key, inside, key_gain, eps, cos, sin, DIM, PADDED, PAIRS, INTERLEAVED)
         at = (slot * num_kv_heads + head) * DIM + feature
         tl.store(keys + at, k, inside)
         tl.store(values + at, v, inside)
@@ -82,11 +83,11 @@ def rope_and_cache(
 ) -> Tensor:
     out = qkv.new_empty(len(qkv), heads.num_heads * heads.head_dim)
     gains = (None, None, 0.0) if norm is None else (norm.query, norm.key, float(norm.eps))
-    tiles = ceil_div(heads.num_heads, _HEADS) + ceil_div(heads.num_kv_heads, _HEADS)
-    _rope_and_cache[len(qkv), tiles](
+    tiles = sum(ceil_div(len(qkv) * n, _HEADS) for n in (heads.num_heads, heads.num_kv_heads))
+    _rope_and_cache[(tiles,)](
         out, qkv, keys, values, batch.rope_rows, batch.cache_slots,
         rope.cos.contiguous(), rope.sin.contiguous(), *gains,
-        heads.num_heads, heads.num_kv_heads,
+        len(qkv), heads.num_heads, heads.num_kv_heads,
         heads.head_dim, power_of_two(heads.head_dim), rope.cos.shape[1], rope.interleaved, _HEADS,
     )  # fmt: skip
     return out

@@ -20,8 +20,8 @@ def call():
 @pytest.mark.parametrize(
     ("card", "dtype", "model", "form", "expert_form"),
     [
-        ("H100", "bfloat16", "Llama-3.1-8B", "int4", "int4-act-order"),
-        ("A10", "bfloat16", "Qwen2.5-32B at TP=3", "int4-act-order", "fp8"),
+        ("H100", "bfloat16", "Llama-3.1-8B", "fp8", "int4-act-order"),
+        ("A10", "bfloat16", "Qwen2.5-32B at TP=3", "int4", "int4-act-order"),
         ("A100", "float16", "SmolLM2-135M", "int8", "int4-act-order"),
     ],
 )

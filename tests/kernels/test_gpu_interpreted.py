@@ -35,6 +35,7 @@ def test_float32_matches_the_reference(call, name):
     "check",
     [
         "more_sequences_than_one_launch",
+        "loops_that_only_large_inputs_repeat",
         "blocks_beyond_32_bits",
         "experts_of_which_some_are_reordered",
         "int4_unpacks_exactly_to_bfloat16",

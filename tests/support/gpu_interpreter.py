@@ -15,11 +15,15 @@ from shardwell.kernels.conformance import cases
 from shardwell.kernels.conformance.attention import Scene, attend
 from shardwell.kernels.conformance.products import Layout
 from shardwell.kernels.conformance.trial import Trial
-from shardwell.kernels.gpu import Card, GpuKernels, attention, products
+from shardwell.kernels.gpu import Card, GpuKernels, attention, products, rowwise
+from shardwell.kernels.interface import Batch
 from shardwell.kernels.shapes import BLOCK_SIZE, HeadLayout
 
 np.seterr(all="ignore")  # NaN and overflow are among the inputs
 torch.set_num_threads(1)
+# Outside debug mode its overflow checks are computed and thrown away, at half of the total cost.
+_builder = interpreter.interpreter_builder
+_builder.options = replace(_builder.options, sanitize_overflow=False)
 
 HOPPER = Card(90, 2, 227 * 1024)
 
@@ -133,6 +137,31 @@ def int4_unpacks_exactly_to_bfloat16():
     with mock.patch.object(interpreter.InterpreterBuilder, "create_inline_asm", inline_asm):
         _unpack_bfloat16[(1,)](out, matrix.values, matrix.scales, matrix.run)
     trial.equal(out, (weight.codes - weight.zeros).bfloat16())
+
+
+def loops_that_only_large_inputs_repeat():
+    """On a card this wide, sums have over 8 parts and attention over 16."""
+    trial = Trial(GpuKernels(torch.float16, "cpu", Card(90, 132, 227 * 1024)))
+    weight, x = Layout("int4", 128).draw(trial, 3, 2560), trial.activations(1, 2560)
+    trial.close(*(k.linear(x, k.pack(weight)) for k in (trial.kernels, trial.reference)))
+
+    stacks = [[Layout("dense").draw(trial, rows, 16) for _ in range(2)] for rows in (32, 16)]
+    x, ids, weights = trial.activations(1030, 16), trial.integers(2, 1030, 1), torch.ones(1030, 1)
+    with mock.patch.multiple(  # these two are tested elsewhere, and slow at a program for each row
+        rowwise, silu_mul=trial.reference.silu_mul, add_parts=lambda parts, *_: parts[:, 0]
+    ):
+        actual = trial.kernels.experts(x, ids, weights, *map(trial.kernels.pack_experts, stacks))
+    plain = map(trial.reference.pack_experts, stacks)
+    trial.close(actual, trial.reference.experts(x, ids, weights, *plain))
+
+    trial.kernels = GpuKernels(torch.float16, "cpu", Card(90, 5, 227 * 1024))
+    heads, length = HeadLayout(1, 1, 16, 1), 17 * 128 + 5
+    cache, query = trial.activations(2, 137, BLOCK_SIZE, 1, 16), trial.activations(1, 16)
+    zero, table = trial.indices([0]), trial.indices(torch.arange(137).flip(0)[None])
+    starts, lengths = trial.indices([0, 1]), trial.indices([length])
+    batch = Batch(zero, zero, zero, zero, starts, lengths, zero, table, 1, ())
+    actual = trial.kernels.attention(query, attention.KvCache(*cache), batch, heads)
+    trial.close(actual, trial.reference.attention(query, cache.flatten(1, 2), batch, heads))
 
 
 def packed_share(kind):

@@ -51,11 +51,14 @@ def make_batch(decodes, chunks=(), table_width=8192):
     return Batch(*per_token, *per_sequence, tables, decodes, tuple(chunks))
 
 
+#: The largest group of each form of weights; 0 is a whole row.
+FORMS = {"dense": 0, "int4": 128, "int4-act-order": 32, "int4-fine": 16, "int8": 0, "fp8": 128}
+
+
 def make_weight(form, outputs, columns):
-    """``form`` is dense, fp8, int8, int4 or int4-act-order."""
     if form == "dense":
         return DenseWeight(empty(outputs, columns))
-    group = columns if form == "int8" else min(columns & -columns, 128)
+    group = min(columns & -columns, FORMS[form]) or columns
     codes, scales = empty(outputs, columns, dtype=torch.uint8), empty(outputs, columns // group)
     if form == "fp8":
         return Fp8Weight(codes, scales, group)
