@@ -166,7 +166,7 @@ def _local_nodes() -> list[_LocalNode]:
             continue
         with contextlib.suppress(psutil.Error, OSError, KeyError):
             flags = dict(argument.partition("=")[::2] for argument in process.cmdline())
-            folder = Path(flags["--temp_dir"])
+            folder = Path(flags["--temp_dir"]).parent
             embedded = folder.name.startswith(FOLDER_PREFIX)
             if not embedded or folder.stat().st_uid == os.getuid():
                 token = (folder / TOKEN_FILE).read_text() if embedded else None

@@ -26,7 +26,7 @@ TOKEN_FILE = "token"
 
 _START_TIMEOUT_S = 120
 _STOP_TIMEOUT_S = 60  # a worker with much GPU memory is slow to die
-_LONGEST_TEMP_ROOT = 16  # Ray's Unix sockets lie below it, and their paths end at 107 bytes
+_LONGEST_TEMP_ROOT = 15  # Ray's Unix sockets lie below it, and their paths end at 107 bytes
 
 
 class EmbeddedRay:

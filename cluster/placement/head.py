@@ -83,7 +83,7 @@ def _start_ray(folder: str, agent_port: int) -> str:
         num_gpus=len(read_gpus()),
         labels={EMBEDDED_LABEL: "true"},
         object_store_memory=_OBJECT_STORE_BYTES,
-        temp_dir=folder,
+        temp_dir=os.path.join(folder, "ray"),  # one level down, as Ray opens it to all users
         include_dashboard=False,
         include_log_monitor=False,
         no_monitor=True,
