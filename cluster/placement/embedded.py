@@ -105,6 +105,7 @@ def _environment(folder: Path) -> dict[str, str]:
     env["RAY_AUTH_TOKEN_PATH"] = str(folder / TOKEN_FILE)
     env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # loopback only, on Linux too
     env["RAY_USAGE_STATS_ENABLED"] = "0"
+    env.setdefault("RAY_worker_niceness", "0")  # at Ray's 15, any neighbour starves a rank
     home = str(Path(shardwell.__file__).parent.parent)
     if home not in site.getsitepackages():  # the workers must run the caller's copy
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), home]))
