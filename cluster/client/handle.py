@@ -200,6 +200,8 @@ def _one(
 
 async def _next_output(generation: Generation) -> CompletionOutput | None:
     piece = await anext(generation, None)
-    if piece is not None and piece.error is not None:
+    if piece is None:
+        return None
+    if piece.error is not None:
         raise piece.error
-    return piece and completion_output(piece)
+    return completion_output(piece)

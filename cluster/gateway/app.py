@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
@@ -26,6 +27,7 @@ T = TypeVar("T")
 Reader = Callable[[JobMaker, dict[str, Any]], T]
 
 _STATUS_TIMEOUT_S = 10.0
+_HEAVY_BYTES = 1 << 18
 
 
 class _Routes:
@@ -33,6 +35,7 @@ class _Routes:
         self._frontend = frontend
         self._backend = frontend.backend
         self._metrics = Metrics(frontend.backend)
+        self._heavy = asyncio.Semaphore(2)  # leaves threads free for ordinary requests
         self._created = int(time.time())
 
     async def completions(self, request: Request) -> Response:
@@ -81,7 +84,8 @@ class _Routes:
         body = await read_body(request)
         maker = await self._frontend.maker()
         try:
-            return await asyncio.to_thread(lambda: reader(maker, parse_object(body)))
+            async with self._heavy if len(body) > _HEAVY_BYTES else nullcontext():
+                return await asyncio.to_thread(lambda: reader(maker, parse_object(body)))
         except RecursionError:
             raise invalid("body", "the JSON is nested too deeply.") from None
 

@@ -15,6 +15,7 @@ from shardwell.cluster.text import limits
 from shardwell.cluster.text.validation import LONE_SURROGATE, invalid
 
 READ_TIMEOUT_S = 120
+_BLAME_BYTES = 4 << 20  # a larger broken body gets a byte offset, as a search would cost too much
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -38,7 +39,8 @@ def parse_object(body: bytearray) -> dict[str, Any]:
     try:
         content = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:
-        _blame_field(body)
+        if len(body) <= _BLAME_BYTES:
+            _blame_field(body)
         raise invalid("body", f"it is not valid JSON in UTF-8: {error}.") from None
     if not isinstance(content, dict):
         raise invalid("body", "it must be a JSON object.")

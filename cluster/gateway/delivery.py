@@ -16,6 +16,8 @@ from shardwell.cluster.text.choice import Piece, join
 from shardwell.cluster.text.generation import Generation
 
 KEEP_ALIVE_S = 15.0  # proxies drop silent connections, and a long prefill or a recovery is silent
+# A stream's 200 waits this long for the first token, so that an early failure gets a real status.
+_HEADERS_S = 1.0
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -47,12 +49,16 @@ class Delivery(Response):
         work = asyncio.create_task(self._deliver(scope, receive, send))
         gone = asyncio.create_task(_disconnection(receive))
         try:
-            while not (work.done() or gone.done()):
+            silence = _HEADERS_S if self._stream else None
+            while True:
                 await asyncio.wait(
-                    (work, gone), timeout=KEEP_ALIVE_S, return_when=asyncio.FIRST_COMPLETED
+                    (work, gone), timeout=silence, return_when=asyncio.FIRST_COMPLETED
                 )
-                if self._streaming and not (work.done() or gone.done()):
-                    await _write(send, b": keep-alive\n\n")
+                if work.done() or gone.done():
+                    return
+                if not self._streaming or silence == KEEP_ALIVE_S:
+                    await self._write(send, b": keep-alive\n\n")
+                silence = KEEP_ALIVE_S
         except asyncio.CancelledError:  # the drain ran out of time
             if work.cancel():
                 error = DeploymentError("The server shut down before the answer was complete.")
@@ -75,8 +81,6 @@ class Delivery(Response):
             await self._fail(error, scope, receive, send)
 
     async def _send_chunks(self, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        self._streaming = True
         writer = self._writer
         async for piece in self._generation:
             self._observe(piece)
@@ -85,8 +89,8 @@ class Delivery(Response):
             else:
                 chunk = writer.chunk(piece)
             if chunk is not None:
-                await _write(send, _event(chunk))
-        await _write(send, _event(writer.last_chunk()) + _DONE, more=False)
+                await self._write(send, _event(chunk))
+        await self._write(send, _event(writer.last_chunk()) + _DONE, more=False)
 
     async def _whole(self) -> Response:
         pieces: defaultdict[tuple[int, int], list[Piece]] = defaultdict(list)
@@ -106,14 +110,16 @@ class Delivery(Response):
     async def _fail(self, error: Exception, scope: Scope, receive: Receive, send: Send) -> None:
         failure = Failure.of(error)
         if self._streaming:
-            await _write(send, _event(failure.body()) + _DONE, more=False)
+            await self._write(send, _event(failure.body()) + _DONE, more=False)
         else:
             self._metrics.refused(failure.status)
             await failure.response()(scope, receive, send)
 
-
-async def _write(send: Send, data: bytes, more: bool = True) -> None:
-    await send({"type": "http.response.body", "body": data, "more_body": more})
+    async def _write(self, send: Send, data: bytes, more: bool = True) -> None:
+        if not self._streaming:
+            self._streaming = True
+            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await send({"type": "http.response.body", "body": data, "more_body": more})
 
 
 async def _disconnection(receive: Receive) -> None:

@@ -57,9 +57,10 @@ class Choice:
     """Works token by token, so the result does not depend on how deltas were merged."""
 
     def __init__(self, job: Job, prompt: int, index: int, deltas: Deltas) -> None:
-        self._place = job, prompt, index
+        self.job = job
+        self.prompt = prompt
+        self.index = index
         self.first: Delta | None = None
-        self._job = job
         self._deltas = deltas
         self._count = 0
         params = job.params
@@ -84,7 +85,7 @@ class Choice:
             delta = await anext(self._deltas)
         except GenerationError as error:
             self.close()
-            return Piece(*self._place, [], finish_reason="error", error=error)
+            return Piece(self.job, self.prompt, self.index, [], finish_reason="error", error=error)
         if self.first is None:
             self.first = delta
         piece = self._read(delta)
@@ -103,10 +104,10 @@ class Choice:
         self._deltas.close()
 
     def _read(self, delta: Delta) -> Piece:
-        params, stops, tokens = self._job.params, self._stops, delta.tokens
-        piece = Piece(*self._place, tokens)
+        params, stops, tokens = self.job.params, self._stops, delta.tokens
+        piece = Piece(self.job, self.prompt, self.index, tokens)
         piece.logprobs, piece.finish_reason = delta.logprobs, delta.finish_reason
-        ended_by_token = tokens and tokens[-1] in self._job.request.sampling.stop_token_ids
+        ended_by_token = tokens and tokens[-1] in self.job.request.sampling.stop_token_ids
         if delta.finish_reason == "stop" and ended_by_token:
             if tokens[-1] in (params.stop_token_ids or ()):
                 piece.stop_reason = tokens[-1]

@@ -32,13 +32,17 @@ class Generation:
         self._unfinished = sum(job.params.n for job in jobs)
         self._single = self._unfinished == 1
         self._waiting = deque((job, prompt, 0) for prompt, job in enumerate(jobs))
+        self._window = _MAX_IN_FLIGHT
+        self._patient = True
+        self._stalled_since: float | None = None
         self._prefilled: set[int] = set()
         self._running: dict[Choice, asyncio.Task[None] | None] = {}
         # Bounded, so that a slow reader's tokens merge in the backend instead of piling up here.
         self._pieces: asyncio.Queue[tuple[Choice, Piece | Exception]] = asyncio.Queue(64)
 
     def start(self) -> None:
-        """Optional: raises ``OverloadedError`` now, rather than waiting, if there is no room."""
+        """Optional: from now on, finding no room to begin is an ``OverloadedError``, not a wait."""
+        self._patient = False
         refusal = self._feed()
         if refusal is not None and not self._running:
             raise refusal
@@ -55,6 +59,7 @@ class Generation:
 
         if news := piece.prompt not in self._prefilled:
             self._prefilled.add(piece.prompt)
+            self._patient = True
             if choice.first is not None:
                 self.cached_tokens[piece.prompt] = choice.first.cached_tokens or 0
                 self.prompt_logprobs[piece.prompt] = choice.first.prompt_logprobs
@@ -63,6 +68,8 @@ class Generation:
         if piece.finish_reason is not None:
             del self._running[choice]
             self._unfinished -= 1
+            self._window = min(self._window + 1, _MAX_IN_FLIGHT)
+            self._stalled_since = None
         if news or piece.finish_reason is not None:
             self._feed()
         return piece
@@ -78,15 +85,22 @@ class Generation:
         self._running.clear()
 
     async def _next(self) -> tuple[Choice, Piece]:
-        if not self._running:
-            await self._wait_for_room()
-        if self._single:
-            choice = next(iter(self._running))
-            return choice, await choice.next()
-        choice, outcome = await self._pieces.get()
-        if isinstance(outcome, Exception):
-            raise outcome
-        return choice, outcome
+        while True:
+            while not self._running and (refusal := self._feed()) is not None:
+                await self._wait_for_room(refusal)
+            if self._single:
+                choice = next(iter(self._running))
+                outcome = await _outcome(choice)
+            else:
+                choice, outcome = await self._pieces.get()
+            if isinstance(outcome, Piece):
+                return choice, outcome
+            if not isinstance(outcome, OverloadedError):
+                raise outcome
+            # Other clients have filled the replica's queue, which only the replica could tell.
+            self._requeue(choice, choice.job)
+            self._window = max(1, len(self._running))
+            await self._wait_for_room(outcome)
 
     async def _redo(self, choice: Choice, piece: Piece) -> bool:
         """Queue the choice again, tokenized for the model that is served now."""
@@ -98,13 +112,17 @@ class Generation:
         job = await asyncio.to_thread(piece.job.remake, maker)
         if piece.index == 0:
             self.jobs[piece.prompt] = job
-        del self._running[choice]
-        self._waiting.appendleft((job, piece.prompt, piece.index))
+        self._requeue(choice, job)
         self._feed()
         return True
 
+    def _requeue(self, choice: Choice, job: Job) -> None:
+        choice.close()
+        del self._running[choice]
+        self._waiting.appendleft((job, choice.prompt, choice.index))
+
     def _feed(self) -> OverloadedError | None:
-        while self._waiting and len(self._running) < _MAX_IN_FLIGHT:
+        while self._waiting and len(self._running) < self._window:
             job, prompt, index = self._waiting[0]
             try:
                 deltas = self._frontend.backend.submit(job.sibling(index), job.model)
@@ -117,19 +135,24 @@ class Generation:
             )
         return None
 
-    async def _wait_for_room(self) -> None:
-        deadline = time.monotonic() + _PATIENCE_S
-        while (refusal := self._feed()) is not None and not self._running:
-            if time.monotonic() > deadline:
-                raise refusal
-            await asyncio.sleep(_RETRY_S)
+    async def _wait_for_room(self, refusal: OverloadedError) -> None:
+        if self._running:
+            return  # the end of one of our own makes room
+        self._stalled_since = self._stalled_since or time.monotonic()
+        if not self._patient or time.monotonic() > self._stalled_since + _PATIENCE_S:
+            raise refusal
+        await asyncio.sleep(_RETRY_S)
 
     async def _pump(self, choice: Choice) -> None:
-        try:
-            while True:
-                piece = await choice.next()
-                await self._pieces.put((choice, piece))
-                if piece.finish_reason is not None:
-                    return
-        except Exception as error:
-            await self._pieces.put((choice, error))
+        while True:
+            outcome = await _outcome(choice)
+            await self._pieces.put((choice, outcome))
+            if isinstance(outcome, Exception) or outcome.finish_reason is not None:
+                return
+
+
+async def _outcome(choice: Choice) -> Piece | Exception:
+    try:
+        return await choice.next()
+    except Exception as error:
+        return error

@@ -11,5 +11,7 @@ MAX_LOGIT_BIASES = 4096
 MAX_MESSAGES = 16_384
 MAX_TOOLS = 512
 MAX_SCHEMA_DEPTH = 64  # nested JSON objects and arrays
+MAX_REFERENCES = 1024  # distinct ones, in one schema
+MAX_REFERENCE_DEPTH = 256  # the same levels, counted through $refs
 MAX_GRAMMAR_CHARS = 1 << 20
 MAX_TOKENIZED = 1 << 21  # tokens in a text that is only counted, or is about to be truncated

@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from shardwell.cluster.text import limits
 from shardwell.cluster.text.chat import Function
+from shardwell.cluster.text.schema_depth import check_depth
 from shardwell.cluster.text.validation import invalid
 
 Schema = dict[str, Any]
@@ -24,17 +24,9 @@ def read_schema(given: Any, field: str) -> Schema:
             raise invalid(field, f"the schema is not valid JSON: {error}.") from None
     if not isinstance(given, dict):
         raise invalid(field, "the schema must be a JSON object.")
-    level: list[Any] = [given]
-    for _ in range(limits.MAX_SCHEMA_DEPTH):
-        level = [
-            child
-            for node in level
-            for child in (node.values() if isinstance(node, dict) else node)
-            if isinstance(child, dict | list | tuple)
-        ]
-        if not level:
-            return given
-    raise invalid(field, f"the schema is nested deeper than {limits.MAX_SCHEMA_DEPTH} levels.")
+    check_depth(given, field)
+    schema: Schema = _moved(given, "#")
+    return schema
 
 
 def call_schema(functions: Sequence[Function], arguments_key: str) -> Schema:
@@ -64,9 +56,9 @@ def _moved(node: Any, root: str) -> Any:
         return [_moved(child, root) for child in node]
     if not isinstance(node, dict):
         return node
-    moved = {}
+    moved: Schema = {}
     for key, value in node.items():
-        if key == "$ref" and isinstance(value, str) and (value == "#" or value.startswith("#/")):
+        if key == "$ref" and isinstance(value, str):
             moved[key] = root + value[1:]
         elif key in _NAMED_SCHEMAS and isinstance(value, dict):
             moved[key] = {name: _moved(child, root) for name, child in value.items()}

@@ -15,7 +15,7 @@ from shardwell.cluster.text.tools import HERMES, LLAMA3, ToolSyntax, syntax_of
 from shardwell.cluster.text.tools.fallback import inline_tools
 from shardwell.cluster.text.validation import invalid
 
-_USES_TOOLS = re.compile(r"\{[{%][^}]*\btools\b")
+_USES_TOOLS = re.compile(r"""\{[{%][^}]*(?<![\w.'"])tools\b""")  # the variable, not a message's key
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,8 @@ class ChatTemplate:
         syntax: ToolSyntax | None = HERMES
         if _USES_TOOLS.search(source):
             syntax = syntax_of(source)
+            if syntax is not None and syntax.one_call_per_message:
+                messages = [part for message in messages for part in _single_calls(message)]
         else:
             messages, tools = inline_tools(messages, tools), []
         if tools and syntax is None:
@@ -131,6 +133,10 @@ def _plain(message: Message, index: int, source: str) -> dict[str, Any]:
     }
     present = {key: value for key, value in optional.items() if value}
     return {"role": role, "content": _text(message, f"{field}.content"), **present}
+
+
+def _single_calls(message: dict[str, Any]) -> list[dict[str, Any]]:
+    return [message | {"tool_calls": [call]} for call in message.get("tool_calls", [])] or [message]
 
 
 def _text(message: Message, field: str) -> str:

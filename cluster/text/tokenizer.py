@@ -54,7 +54,7 @@ class TooManyTokens(Exception):
 
 
 class Tokenizer:
-    """Safe to use from several threads."""
+    """Safe to use from several threads. It makes batch calls, as only those release the GIL."""
 
     def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
         from transformers import AutoTokenizer
@@ -102,7 +102,9 @@ class Tokenizer:
         return ids
 
     def decode(self, ids: list[int]) -> str:
-        return str(self.hf.decode(ids, clean_up_tokenization_spaces=False))
+        if self._rust is None:
+            return str(self.hf.decode(ids, clean_up_tokenization_spaces=False))
+        return str(self._rust.decode_batch([ids], skip_special_tokens=False)[0])
 
     def added_id(self, text: str) -> int | None:
         """The id of a marker such as ``</think>``, if it is a token of its own."""
@@ -130,7 +132,6 @@ class Tokenizer:
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         if self._rust is None:
             return list(self.hf.encode(text, add_special_tokens=add_special_tokens))
-        # Only the batch calls release the GIL.
         (encoding,) = self._rust.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
         return ids

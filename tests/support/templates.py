@@ -28,7 +28,8 @@ QWEN3 = _CHATML.replace("PAST", _FORGETS_THOUGHTS).replace(
 LLAMA3 = """{{ bos_token }}
 {%- if tools %}Reply with {"name": ..., "parameters": ...} to call: {{ tools | tojson }}{% endif %}
 {%- for m in messages %}<|start_header_id|>{{ 'ipython' if m.role == 'tool' else m.role }}
-{% if 'tool_calls' in m %}{{ m.tool_calls[0].function.arguments | tojson }}
+{% if m.tool_calls | length > 1 %}{{ raise_exception('One call at a time') }}
+{% elif 'tool_calls' in m %}{{ m.tool_calls[0].function.arguments | tojson }}
 {% else %}{{ m.content }}{% endif %}<|eot_id|>
 {%- endfor %}<|start_header_id|>assistant
 """

@@ -4,6 +4,8 @@ from shardwell.cluster.text.tools.hermes import HERMES
 from shardwell.cluster.text.tools.llama3 import LLAMA3
 from shardwell.cluster.text.tools.syntax import ToolSyntax
 
+__all__ = ["HERMES", "LLAMA3", "ToolSyntax", "syntax_of"]
+
 SYNTAXES = (HERMES, LLAMA3)
 
 

@@ -31,6 +31,7 @@ def inline_tools(
             ]
             content = "\n".join(filter(None, [message["content"], *calls]))
             inlined.append(message | {"content": content})
+            inlined[-1].pop("tool_calls", None)
         after_result = message["role"] == "tool"
     if tools:
         text = _INSTRUCTIONS.format(tools="\n".join(_dump(tool["function"]) for tool in tools))

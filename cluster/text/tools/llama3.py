@@ -8,4 +8,5 @@ LLAMA3 = ToolSyntax(
     arguments_key="parameters",
     separator="; ",
     bare=True,
+    one_call_per_message=True,
 )

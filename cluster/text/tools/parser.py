@@ -154,4 +154,6 @@ def _read_call(text: str) -> ToolCall | None:
         msgspec.json.decode(arguments, type=dict[str, Raw])
     except (msgspec.DecodeError, RecursionError):
         return None
-    return ToolCall(f"call_{secrets.token_hex(12)}", written.name, arguments)
+    # Nine letters and digits, since Mistral's template takes no other id in a history.
+    call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+    return ToolCall(call_id, written.name, arguments)

@@ -14,3 +14,4 @@ class ToolSyntax:
     arguments_key: str = "arguments"
     separator: str = "\n"  # between parallel calls
     bare: bool = False  # an answer that starts with the object is a call even with no opener
+    one_call_per_message: bool = False  # all that the template can render

@@ -16,6 +16,7 @@ from shardwell.cluster.errors import (
     DeploymentError,
     InvalidRequestError,
     NonFiniteError,
+    OverloadedError,
     UnknownModelError,
 )
 from shardwell.cluster.text import frontend
@@ -75,6 +76,16 @@ def test_a_batch_far_larger_than_the_queue(backend, handle):
     backend.capacity = 7
     results = handle.generate(str(i) for i in range(2000))
     assert [(r.prompt, r.outputs[0].text) for r in results] == [(str(i), SAID) for i in range(2000)]
+
+
+@pytest.mark.parametrize("count", [1, 50])
+def test_a_batch_outlasts_a_replica_that_others_have_filled(backend, handle, count):
+    backend.error, backend.fails = (
+        OverloadedError("Full."),
+        lambda _: len(backend.requests) < count + 3,
+    )
+    assert [r.outputs[0].text for r in handle.generate(["a"] * count)] == [SAID] * count
+    assert len(backend.requests) < 2 * count + 3 and not backend.open
 
 
 def test_a_full_queue_is_waited_for(backend, handle):

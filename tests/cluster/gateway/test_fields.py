@@ -11,6 +11,7 @@ from tests.support.scripted import EOS, maker_of, score
 from tests.support.templates import CLOCK, LLAMA3, QWEN, QWEN3, QWQ, WEATHER, marked_source
 
 HI = [{"role": "user", "content": "Hi"}]
+GLM = "{% for m in messages %}{% if m['tools'] %}…{% endif %}{{ m.content }}{% endfor %}"
 CALLS = [("weather", {"city": "東京"}), ("clock", {})]
 HERMES_CALLS = (
     '<tool_call>\n{"name": "weather", "arguments": {"city": "東京"}}\n</tool_call>\n'
@@ -229,8 +230,8 @@ def test_reasoning_follows_the_template(backend, client, template, extra, said, 
 
 @pytest.mark.parametrize(
     ("template", "said"),
-    [(QWEN, HERMES_CALLS), (None, HERMES_CALLS), (LLAMA3, LLAMA_CALLS)],
-    ids=["qwen", "no tools in template", "llama3"],
+    [(QWEN, HERMES_CALLS), (None, HERMES_CALLS), (GLM, HERMES_CALLS), (LLAMA3, LLAMA_CALLS)],
+    ids=["qwen", "no tools in template", "tools only as a message's key", "llama3"],
 )
 def test_parallel_tool_calls_and_their_results(backend, client, template, said):
     backend.serve(chat_template=template)

@@ -10,7 +10,12 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from shardwell.cluster.errors import DeploymentError, ModelChangedError, NonFiniteError
+from shardwell.cluster.errors import (
+    DeploymentError,
+    ModelChangedError,
+    NonFiniteError,
+    OverloadedError,
+)
 from shardwell.cluster.gateway import delivery, metrics, server
 from shardwell.cluster.status import Counters, Load, ReplicaStatus, WorkerStatus
 from tests.support.scripted import ScriptedBackend, eventually, gateway_for, maker_of
@@ -79,9 +84,10 @@ def test_tokenizing_a_huge_prompt_lets_other_threads_run():
 
 def test_a_silent_stream_carries_keep_alives(backend, client, http, monkeypatch):
     monkeypatch.setattr(delivery, "KEEP_ALIVE_S", 0.01)
+    monkeypatch.setattr(delivery, "_HEADERS_S", 0.02)
     backend.pause = 0.1
     fields = {"model": "smol", "prompt": "a", "stream": True, "max_tokens": 1}
-    assert ": keep-alive\n\n" in http.post("/v1/completions", json=fields).text
+    assert http.post("/v1/completions", json=fields).text.startswith(": keep-alive\n\n")
     assert [c.choices[0].text for c in client.completions.create(**fields)] == ["Hello"]
 
 
@@ -101,6 +107,14 @@ def test_a_failure_is_an_error_and_never_text(backend, client, http, error, stat
             texts.append(chunk.choices[0].text)
     assert texts == ["Hello", " there"]
     assert scrape(http)["request_success_total", reason] == before + 2
+    assert not backend.open
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_replicas_full_queue_is_a_429_too(backend, client, stream):
+    backend.error = OverloadedError("Full.")
+    with pytest.raises(openai.RateLimitError):
+        client.completions.create(model="smol", prompt=["a", "b"], stream=stream)
     assert not backend.open
 
 

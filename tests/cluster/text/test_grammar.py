@@ -136,8 +136,21 @@ def nested(depth):
     return {"type": "array", "items": nested(depth - 1)} if depth else {"type": "null"}
 
 
-def test_a_schema_at_the_depth_limit_compiles():
-    assert constraint_for(maker_of(), QWEN, {"json": nested(63)}, {}).grammar
+def chain(length):
+    links = {f"d{i}": {"items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(length)}
+    return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "null"}}}
+
+
+def fan(width):
+    kinds = {f"d{i}": {"items": {"$ref": "#/$defs/leaf"}} for i in range(width)}
+    options = [{"$ref": f"#/$defs/{name}"} for name in kinds]
+    return {"$defs": kinds | {"leaf": {"maxItems": 0}}, "items": {"anyOf": options}}
+
+
+@pytest.mark.parametrize("schema", [nested(63), chain(125), fan(300)], ids=["deep", "long", "wide"])
+def test_a_schema_at_the_limits_is_enforced(schema):
+    constraint = constraint_for(maker_of(), QWEN, {"json": schema}, {})
+    assert allows(maker_of(), constraint, "[[]]") and not allows(maker_of(), constraint, "[")
 
 
 @pytest.mark.parametrize(
@@ -147,6 +160,9 @@ def test_a_schema_at_the_depth_limit_compiles():
         ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json": {"$ref": "#/$defs/Missing"}}, "Missing"),
         ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
+        ({"json": chain(126)}, "nest 257 levels"),
+        ({"json": chain(10_000)}, "10001 distinct"),  # this one overflowed the compiler's stack
+        ({"json": {"$ref": "other.json"}}, "must have the form"),
         ({"json": "{"}, "not valid JSON"),
         ({"regex": "(a"}, "unclosed"),
         ({"regex": "(?=a)"}, "look-around"),
