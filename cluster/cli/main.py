@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from shardwell.cluster.cli import chat, logs, operate, plan, serve, status
+from shardwell.cluster.cli import bench, chat, logs, operate, plan, serve, status
 from shardwell.workers.errors import ShardwellError
 
 app = typer.Typer(
@@ -25,6 +25,7 @@ for command in (
     operate.stop,
     plan.plan,
     chat.chat,
+    bench.bench,
 ):
     app.command()(command)
 

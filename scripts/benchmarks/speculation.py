@@ -1,0 +1,133 @@
+#!/usr/bin/env python3
+"""Measure one stream with speculation on and off. Exits 1 if it changes any answer."""
+
+import sys
+from dataclasses import asdict, dataclass, field
+
+import harness
+from harness import Server, note, print_table, ratio, spread, verdict
+from workloads import decode_rate, flawless, warm_up
+
+from shardwell.cluster.bench.client import Answer, Endpoint
+from shardwell.cluster.bench.load import Load, run_load
+
+CODE = """\
+def summarise(orders, tax_rate):
+    totals = {}
+    for order in orders:
+        if order.status == "cancelled":
+            continue
+        price = order.quantity * order.unit_price
+        if order.coupon is not None:
+            price -= order.coupon.amount
+        totals[order.customer] = totals.get(order.customer, 0) + price
+    return {name: round(total * (1 + tax_rate), 2) for name, total in totals.items()}
+"""
+PROSE = (
+    "The ferry leaves the north harbour at seven each morning and calls at three islands before "
+    "noon. Passengers with bicycles should board first and leave them on the lower deck. In winter "
+    "the last crossing is often cancelled, so visitors are advised to check the notice beside the "
+    "ticket office. Hot drinks are sold on board, but the kitchen closes twenty minutes before the "
+    "boat reaches its final stop."
+)
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    target: float  # on over off
+    prompts: tuple[str, ...]
+
+
+TASKS = (
+    Task(
+        "copying",
+        1.5,
+        (
+            f"Rewrite this function with the name report instead of summarise.\n\n```\n{CODE}```",
+            f"Repeat this text exactly, word for word.\n\n{PROSE}",
+        ),
+    ),
+    Task("writing", 0.95, ("Write a story about a lighthouse.", "Explain how vaccines work.")),
+)
+SAMPLING = {"greedy": {"temperature": 0}, "seeded": {"temperature": 0.7, "seed": 1}}
+
+
+@dataclass
+class Result:
+    task: str
+    sampling: str
+    target: float
+    off: list[float] = field(default_factory=list)  # decode tokens a second
+    on: list[float] = field(default_factory=list)
+    drafted: int = 0
+    accepted: int = 0
+    same_output: bool = True
+    texts: list[str] = field(default_factory=list)
+
+
+def main() -> None:
+    parser = harness.argument_parser(__doc__)
+    parser.add_argument("--tp", type=int, default=1, help="the TP size")
+    parser.add_argument("--config", default='{"method": "ngram"}', help="speculative_config")
+    parser.add_argument("--max-tokens", type=int, default=128, help="the longest answer")
+    options = parser.parse_args()
+    harness.confine(options.cores)
+
+    cases = [(task, Result(task.name, name, task.target)) for task in TASKS for name in SAMPLING]
+    flags = ["--device", "cpu", "-tp", options.tp]
+    with (
+        harness.shardwell(options.model, *flags) as off,
+        harness.shardwell(options.model, *flags, "--speculative-config", options.config) as on,
+    ):
+        warm_up(off.url)
+        warm_up(on.url)
+        for _ in range(options.repeats):
+            for task, result in cases:
+                compare(off, on, task, options.max_tokens, result)
+
+    results = [result for _, result in cases]
+    harness.save(options, config=options.config, results=list(map(asdict, results)))
+    header = ["Decode tokens/s", "Off", "On", "Drafts accepted", "Output", "Ratio", "Target", ""]
+    print_table(header, map(row_of, results))
+    if not all(result.same_output for result in results):
+        sys.exit("Speculation changed an answer.")
+
+
+def compare(off: Server, on: Server, task: Task, max_tokens: int, result: Result) -> None:
+    """Add a sample to ``result``. The servers alternate, so that drift treats them alike."""
+    fields = {**SAMPLING[result.sampling], "max_tokens": max_tokens}
+
+    def ask(server: Server, prompt: str) -> Answer:
+        return flawless(run_load(Endpoint(server.url), Load([prompt], fields, chat=True))).answers[
+            0
+        ]
+
+    before = on.status()["counters"]
+    plain, drafted = zip(*((ask(off, each), ask(on, each)) for each in task.prompts), strict=True)
+    after = on.status()["counters"]
+    result.drafted += after["draft_tokens"] - before["draft_tokens"]
+    result.accepted += after["accepted_draft_tokens"] - before["accepted_draft_tokens"]
+    result.texts = [each.text for each in plain]
+    result.same_output &= result.texts == [each.text for each in drafted]
+    result.off.append(decode_rate(plain))
+    result.on.append(decode_rate(drafted))
+    note(f"{task.name}, {result.sampling}: {result.off[-1]:.1f} off, {result.on[-1]:.1f} on")
+
+
+def row_of(result: Result) -> list[object]:
+    value = ratio(result.on, result.off)
+    return [
+        f"{result.task}, {result.sampling}",
+        spread(result.off),
+        spread(result.on),
+        f"{result.accepted} of {result.drafted}",
+        "same" if result.same_output else "DIFFERENT",
+        f"{value:.2f}",
+        result.target,
+        verdict(value >= result.target),
+    ]
+
+
+if __name__ == "__main__":
+    main()
