@@ -10,7 +10,13 @@ from shardwell.kernels.cpu.launch import Launcher
 from shardwell.kernels.cpu.library import Library, load
 from shardwell.kernels.cpu.matrices import PackedMatrix, Packer, format_name
 from shardwell.kernels.cpu.memory import reserve
-from shardwell.kernels.cpu.target import HISTOGRAM_BINS, KEY_CHUNK, TILE_ROWS, Target, host_target
+from shardwell.kernels.cpu.target import (
+    HISTOGRAM_BINS,
+    KEY_CHUNK,
+    KEY_PARTS,
+    Target,
+    host_target,
+)
 from shardwell.kernels.interface import (
     Batch,
     HeadNorm,
@@ -41,11 +47,12 @@ def preload(dtype: torch.dtype) -> None:
 
 def _strided(x: Tensor) -> tuple[Tensor, int]:
     """A matrix whose rows may lie apart, as a kernel takes it."""
-    return x[:1], x.stride(0)
+    return x if x.is_contiguous() else x[:1], x.stride(0)
 
 
 class CpuKernels(Kernels[PackedMatrix, PackedMatrix, Tensor]):
-    """Activations are float32, and a row's result does not depend on the rest of its batch.
+    """Activations are float32. A row's result does not depend on its batch or on the threads, to
+    the last bit, except that a lone row times an int4 matrix rounds differently.
 
     Making one limits torch to a single thread, in the whole process: its OpenMP threads would
     otherwise spin on the cores that these kernels need.
@@ -170,11 +177,12 @@ class CpuKernels(Kernels[PackedMatrix, PackedMatrix, Tensor]):
         norm: HeadNorm | None = None,
     ) -> Tensor:
         tokens = qkv.shape[0]
+        task_tokens = BLOCK_SIZE if batch.chunks else 1  # keys of one block share cache lines
         out = self._empty(tokens, heads.num_heads * heads.head_dim)
         self._launch(
             "rope_and_cache",
-            -(-tokens // BLOCK_SIZE),
-            *(out, qkv, tokens, cache, batch.cache_slots),
+            -(-tokens // task_tokens),
+            *(out, qkv, tokens, task_tokens, cache, batch.cache_slots),
             *(heads.num_heads, heads.num_kv_heads, heads.head_dim),
             *(rope.cos, rope.sin, batch.rope_rows, rope.cos.shape[1], rope.interleaved),
             *((None, None, 0.0) if norm is None else (norm.query, norm.key, norm.eps)),
@@ -189,17 +197,27 @@ class CpuKernels(Kernels[PackedMatrix, PackedMatrix, Tensor]):
         group = min(heads.group_size, heads.num_heads)
         piece_tokens = max(1, _ATTENTION_ROWS // group) if batch.chunks else 1
         pieces = batch.num_decodes + sum(-(-new // piece_tokens) for new, _ in batch.chunks)
-        row_floats = 2 * (heads.head_dim + -heads.head_dim % BLOCK_SIZE + BLOCK_SIZE)
+        tasks, rows = pieces * heads.num_kv_heads, piece_tokens * group
+        width = heads.head_dim + -heads.head_dim % BLOCK_SIZE
+        row_sums = KEY_PARTS * (width + 2 * BLOCK_SIZE)
+        # A few decodes are too few tasks to keep the threads equally busy.
+        split = not batch.chunks and tasks < 4 * (self._launcher.threads - 1)
+        partials = self._empty(pieces * heads.num_heads, row_sums) if split else None
         self._launch(
             "attend",
-            pieces * heads.num_kv_heads,
+            tasks * KEY_PARTS if split else tasks,
             *(out, query, cache, batch.query_starts, batch.seq_lens, batch.table_rows),
             *_strided(batch.block_tables),
             *(batch.num_decodes, piece_tokens, window),
             *(heads.num_heads, heads.num_kv_heads, heads.head_dim),
-            *(heads.group_size, heads.group_offset),
-            *self._scratch(TILE_ROWS * KEY_CHUNK + piece_tokens * group * row_floats),
+            *(heads.group_size, heads.group_offset, partials),
+            *self._scratch(
+                self._target.tile_rows * (KEY_CHUNK + width) + rows * (width + row_sums)
+            ),
         )
+        if split:
+            shape = heads.num_heads, heads.head_dim
+            self._launch("merge_parts", pieces, out, partials, batch.seq_lens, *shape)
         return out
 
     def route(self, router_logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:

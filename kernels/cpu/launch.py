@@ -23,7 +23,7 @@ from shardwell.kernels.cpu.target import LINE_BYTES, TEAM_LINES
 Output = TypeVar("Output")
 
 # Between these sizes malloc tends to hand back fresh pages, and faulting them in slows a prefill.
-_POOLED_BYTES = range(64 << 10, (64 << 20) + 1)
+_POOLED_BYTES = range(512 << 10, (64 << 20) + 1)
 
 _DTYPES = {
     name: getattr(torch, name)

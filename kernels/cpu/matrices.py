@@ -9,7 +9,7 @@ from torch import Tensor
 from shardwell.kernels.cpu.launch import Launcher
 from shardwell.kernels.cpu.library import Library, load
 from shardwell.kernels.cpu.memory import Slabs
-from shardwell.kernels.cpu.target import FORMATS, TILE_ROWS, Target
+from shardwell.kernels.cpu.target import FORMATS, Target
 from shardwell.kernels.cpu.units import matrix_unit
 from shardwell.kernels.weights import DenseWeight, IntWeight, Weight
 
@@ -57,17 +57,18 @@ class Packer:
             raise ValueError(f"Experts must share one format, shape and group size: {layouts}.")
         name, outputs, columns, group_size = layouts.pop()
         kernels = load(matrix_unit(self._target, name))
-        panel = self._target.panel
+        panel, tile_rows = self._target.panel, self._target.tile_rows
         panels = -(-outputs // panel)
         panel_bytes = FORMATS[name].panel_bytes(panel, columns, group_size)
-        data = self._slabs.take(len(weights) * panels * panel_bytes).view(-1, panels, panel_bytes)
+        nbytes = len(weights) * panels * panel_bytes
+        data = self._slabs.take(nbytes).view(-1, panels, panel_bytes)
         for weight, packed in zip(weights, data, strict=True):
             self._fill(kernels, packed, weight)
 
         task_panels = 2 * max(1, _TASK_WEIGHTS // (2 * panel * columns))
         # Widening a quantised panel is paid for once a block, so its blocks are taller.
         fewest_tiles = 16 if FORMATS[name].quantized else 4
-        tiles = min(max(_BLOCK_BYTES // (4 * columns * TILE_ROWS), fewest_tiles), 32)
+        tiles = min(max(_BLOCK_BYTES // (4 * columns * tile_rows), fewest_tiles), 32)
         return PackedMatrix(
             data,
             outputs,
@@ -76,7 +77,7 @@ class Packer:
             FORMATS[name].quantized,
             _input_orders(weights, columns),
             kernels,
-            block_rows=tiles * TILE_ROWS,
+            block_rows=tiles * tile_rows,
             task_panels=task_panels,
             strips=-(-panels // task_panels),
         )

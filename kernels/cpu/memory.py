@@ -60,9 +60,9 @@ class BufferPool:
             return torch.empty(shape, dtype=dtype)
         size = max(mmap.PAGESIZE, 1 << (count * dtype.itemsize - 1).bit_length())
         free = self._free[size]
-        if free:
+        try:
             buffer = free.pop()
-        else:
+        except IndexError:
             buffer = reserve(size, huge_pages=size >= _HUGE_PAGE)
             self.buffers[buffer.data_ptr()] = buffer
         loan = buffer.numpy()  # a new object, which the tensor's storage alone keeps alive

@@ -5,11 +5,12 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
-#: Rows of a register tile. Six rows of two vectors fill the 16 registers of AVX2.
-TILE_ROWS = 6
-
 #: Keys that attention scores between two updates of its running softmax.
 KEY_CHUNK = 256
+
+#: A row's chunks are dealt in turn to this many softmaxes, which are merged at the end. Threads can
+#: then share a long context and still get the very sums that one thread would.
+KEY_PARTS = 8
 
 #: Bins of the histogram with which sampling finds a threshold.
 HISTOGRAM_BINS = 2048
@@ -32,6 +33,7 @@ class Target:
     cpu: str
     features: str
     panel: int  # outputs of a matrix that are packed, and computed, side by side
+    tile_rows: int  # of activations that meet a panel at once: 5 or 6, as many as registers hold
 
     def machine(self) -> llvm.TargetMachine:
         reloc = "static" if self.triple.startswith("x86") else "default"
@@ -49,7 +51,9 @@ def host_target() -> Target:
     except RuntimeError:  # LLVM cannot ask on every system; the processor's name then implies them
         features = ""
     panel = 32 if "+avx512f" in features.split(",") else 16
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, panel)
+    triple = llvm.get_process_triple()
+    tile_rows = 6 if triple.startswith("x86") else 5
+    return Target(triple, llvm.get_host_cpu_name(), features, panel, tile_rows)
 
 
 @dataclass(frozen=True)

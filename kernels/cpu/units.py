@@ -13,7 +13,7 @@ def matrix_unit(target: Target, format: str) -> Unit:
 
 
 def attention_unit(target: Target, format: str) -> Unit:
-    return Unit(("attention",), target, format)
+    return Unit(("attention", "rope"), target, format)
 
 
 def routing_unit(target: Target) -> Unit:

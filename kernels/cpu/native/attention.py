@@ -1,36 +1,40 @@
-"""RoPE, the KV cache, and flash attention over it.
+"""Flash attention over the paged KV cache.
 
 For each block and KV head the cache holds keys as ``[head_dim, BLOCK_SIZE]`` and then values as
 ``[BLOCK_SIZE, head_dim]``. Both halves of attention are then the register-tiled product that
 weights use, with no sums across a vector, and decoding is a prefill of one token.
+
+A row is one query head of one token. It keeps ``KEY_PARTS`` running softmaxes, its "sums": the
+weighted values, padded to whole vectors, then a vector of summed weights, then the largest score.
 """
 
 import math
 from typing import Any
 
+from numba import float32
+
 from shardwell.kernels.cpu.native.define import inline, kernel, native
-from shardwell.kernels.cpu.native.pointers import Floats, Ints, Stored, address, copy
+from shardwell.kernels.cpu.native.pointers import Floats, Ints, Stored, address
 from shardwell.kernels.cpu.native.products import (
     accumulate,
     for_each_height,
     in_stored_order,
-    place,
 )
-from shardwell.kernels.cpu.native.rows import normalize
 from shardwell.kernels.cpu.native.tiles import (
     LANES,
     LOG2_E,
     exp2,
+    fma,
     lane_max,
     lane_sum,
     load,
     load_like,
-    load_some,
     maximum,
     splat,
     store,
 )
-from shardwell.kernels.cpu.target import KEY_CHUNK, TILE_ROWS
+from shardwell.kernels.cpu.native.unit import TILE_ROWS
+from shardwell.kernels.cpu.target import KEY_CHUNK, KEY_PARTS
 from shardwell.kernels.shapes import BLOCK_SIZE
 
 assert BLOCK_SIZE == LANES, "a block's scores are one row of a tile"
@@ -38,71 +42,11 @@ assert BLOCK_SIZE == LANES, "a block's scores are one row of a tile"
 _NO_SCORE = -3e38  # finite, so that a row which has seen no key yet does not compute inf - inf
 
 
-@native
-def _rotate(head: Floats, cos: Floats, sin: Floats, pairs: int, interleaved: int) -> None:
-    if interleaved:
-        for i in range(pairs):
-            a, b = head[2 * i], head[2 * i + 1]
-            head[2 * i], head[2 * i + 1] = a * cos[i] - b * sin[i], b * cos[i] + a * sin[i]
-        return
-    for i in range(0, pairs, LANES):
-        left = pairs - i
-        first, second = load_some(head + i, left, 0.0), load_some(head + pairs + i, left, 0.0)
-        c, s = load_some(cos + i, left, 0.0), load_some(sin + i, left, 0.0)
-        store(head + i, 0, first * c - second * s, left)
-        store(head + pairs + i, 0, second * c + first * s, left)
-
-
-@kernel
-def rope_and_cache(
-    task: int,
-    thread: int,
-    out: Floats,
-    qkv: Floats,
-    tokens: int,
-    cache: Stored,
-    slots: Ints,
-    num_heads: int,
-    num_kv_heads: int,
-    head_dim: int,
-    cos: Floats,
-    sin: Floats,
-    rope_rows: Ints,
-    pairs: int,
-    interleaved: int,
-    query_norm: Floats,
-    key_norm: Floats,
-    eps: float,
-    scratch: Floats,
-    scratch_stride: int,
-) -> None:
-    """A block's worth of tokens, because the keys of neighbours share cache lines."""
-    key = scratch + thread * scratch_stride
-    for token in range(task * BLOCK_SIZE, min((task + 1) * BLOCK_SIZE, tokens)):
-        angles = rope_rows[token] * pairs
-        block, offset = slots[token] // BLOCK_SIZE, slots[token] % BLOCK_SIZE
-        for head in range(num_heads + num_kv_heads):
-            source = qkv + (token * (num_heads + 2 * num_kv_heads) + head) * head_dim
-            is_key = head >= num_heads
-            target = key if is_key else out + (token * num_heads + head) * head_dim
-            if address(query_norm):
-                normalize(target, source, key_norm if is_key else query_norm, head_dim, eps)
-            else:
-                copy(target, source, head_dim)
-            _rotate(target, cos + angles, sin + angles, pairs, interleaved)
-            if is_key:
-                page = cache + (block * num_kv_heads + head - num_heads) * 2 * BLOCK_SIZE * head_dim
-                for i in range(head_dim):
-                    page[i * BLOCK_SIZE + place(offset, BLOCK_SIZE)] = key[i]
-                    page[(BLOCK_SIZE + offset) * head_dim + i] = source[num_kv_heads * head_dim + i]
-
-
 @inline
 def _score_tile(
     zero: Any,
     scores: Floats,
     queries: Floats,
-    stride: int,
     pages: Any,
     begin: int,
     end: int,
@@ -114,7 +58,7 @@ def _score_tile(
     for block in range(begin // BLOCK_SIZE, (end + BLOCK_SIZE - 1) // BLOCK_SIZE):
         keys = cache + table[block] * block_stride
         ahead = cache + table[min(block + 1, last_block)] * block_stride
-        total = accumulate(zero, queries, stride, keys, BLOCK_SIZE, head_dim, ahead, step)
+        total = accumulate(zero, queries, (1, TILE_ROWS), keys, BLOCK_SIZE, head_dim, ahead, step)
         store(scores + block * BLOCK_SIZE, KEY_CHUNK, total, BLOCK_SIZE)
 
 
@@ -132,7 +76,9 @@ def _mix_tile(
             count = min(BLOCK_SIZE - offset, end - key)
             page = cache + table[key // BLOCK_SIZE] * block_stride
             values = page + (BLOCK_SIZE + offset) * head_dim + feature
-            total = accumulate(total, weights + key, KEY_CHUNK, values, head_dim, count, sums, 0)
+            total = accumulate(
+                total, weights + key, (KEY_CHUNK, 1), values, head_dim, count, sums, 0
+            )
             key += count
         store(sums + feature, stride, total, LANES)
 
@@ -145,10 +91,7 @@ _mix = for_each_height(_mix_tile, LANES)
 def _soften(
     scores: Floats, begin: int, end: int, low: int, high: int, sums: Floats, width: int
 ) -> None:
-    """Turn one row's scores into weights: those from ``low`` to ``high``, and the rest into 0.
-
-    ``sums`` holds ``width`` weighted values, a vector of summed weights, and the largest score.
-    """
+    """Turn one row's scores into weights: those from ``low`` to ``high``, and the rest into 0."""
     begin -= begin % BLOCK_SIZE
     end += -end % BLOCK_SIZE
     for i in range(begin, min(low, end)):
@@ -173,10 +116,19 @@ def _soften(
     store(sums + width, 0, total, LANES)
 
 
+@inline
+def _layout(head_dim: int, length: int) -> tuple[int, int, int]:
+    """The padded width of a head, the size of one of a row's sums, and how many are in use."""
+    width = head_dim + -head_dim % LANES
+    return width, width + 2 * LANES, min((length + KEY_CHUNK - 1) // KEY_CHUNK, KEY_PARTS)
+
+
 @native
 def _sweep(
-    state: Floats,
+    part: int,
+    sums: Floats,
     width: int,
+    queries: Floats,
     scores: Floats,
     pages: Any,
     position: int,
@@ -184,13 +136,15 @@ def _sweep(
     heads: int,
     window: int,
 ) -> None:
-    """Run the rows of ``tokens`` tokens, the first at ``position``, over all the keys they see.
-
-    Chunks start at multiples of ``KEY_CHUNK``, so a row sums in the same order in any batch.
-    """
-    rows, stride = tokens * heads, 2 * (width + LANES)
-    oldest = max(position + 1 - window, 0)
-    for chunk in range(oldest - oldest % KEY_CHUNK, position + tokens, KEY_CHUNK):
+    """Run the rows of ``tokens`` tokens, the first at ``position``, over one part of their keys."""
+    rows, stride, head_dim = tokens * heads, KEY_PARTS * (width + 2 * LANES), pages[3]
+    for row in range(rows):
+        for i in range(0, width + LANES, LANES):
+            store(sums + row * stride + i, 0, splat(0.0), LANES)
+        sums[row * stride + width + LANES] = _NO_SCORE
+    oldest = max(position + 1 - window, 0) // KEY_CHUNK
+    oldest += (part - oldest) % KEY_PARTS
+    for chunk in range(oldest * KEY_CHUNK, position + tokens, KEY_PARTS * KEY_CHUNK):
         by_key = scores + -chunk
         for row in range(0, rows, TILE_ROWS):
             height = min(TILE_ROWS, rows - row)
@@ -198,13 +152,29 @@ def _sweep(
             end = min(position + (row + height - 1) // heads + 1, chunk + KEY_CHUNK)
             if begin >= end:
                 continue
-            queries = state + row * stride
-            _score(height, by_key, queries, stride, pages, begin, end, row == 0)
+            _score(height, by_key, queries + row * head_dim, pages, begin, end, row == 0)
             for i in range(height):
                 high = position + (row + i) // heads + 1
-                sums = queries + i * stride + width
-                _soften(by_key + i * KEY_CHUNK, begin, end, high - window, high, sums, width)
-            _mix(height, queries + width, stride, by_key, pages, begin, end)
+                mine = sums + (row + i) * stride
+                _soften(by_key + i * KEY_CHUNK, begin, end, high - window, high, mine, width)
+            _mix(height, sums + row * stride, stride, by_key, pages, begin, end)
+
+
+@native
+def _merge(out: Floats, sums: Floats, head_dim: int, length: int) -> None:
+    """One row's result. A part in which it saw no key adds exactly nothing."""
+    width, size, parts = _layout(head_dim, length)
+    largest = sums[width + LANES]
+    for part in range(1, parts):
+        largest = max(largest, sums[part * size + width + LANES])
+    for part in range(parts):
+        share = exp2(splat(sums[part * size + width + LANES] - largest))
+        for i in range(0, width + LANES, LANES):
+            before = load(sums + i, LANES) if part else splat(0.0)
+            store(sums + i, 0, fma(load(sums + part * size + i, LANES), share, before), LANES)
+    inverse = 1.0 / lane_sum(load(sums + width, LANES))
+    for i in range(0, width, LANES):
+        store(out + i, 0, in_stored_order(load(sums + i, LANES)) * inverse, head_dim - i)
 
 
 @native
@@ -238,14 +208,26 @@ def attend(
     head_dim: int,
     group_size: int,
     group_offset: int,
+    partials: Floats,
     scratch: Floats,
     scratch_stride: int,
 ) -> None:
-    """Up to ``piece_tokens`` tokens of one sequence, in all the query heads of one KV head."""
+    """Up to ``piece_tokens`` tokens of one sequence, in all the query heads of one KV head.
+
+    With ``partials``, which only a batch of decodes may have, a task takes one part of the keys and
+    leaves its sums there for ``merge_parts``.
+    """
+    first_part, last_part = 0, KEY_PARTS
+    if address(partials):
+        first_part, last_part = task % KEY_PARTS, task % KEY_PARTS + 1
+        task //= KEY_PARTS
     kv_head = task % num_kv_heads
     sequence, token = _find_piece(task // num_kv_heads, query_starts, num_decodes, piece_tokens)
     remaining, length = query_starts[sequence + 1] - token, seq_lens[sequence]
-    tokens = min(piece_tokens, remaining)
+    width, size, parts = _layout(head_dim, length)
+    if first_part >= parts:
+        return
+    tokens, position = min(piece_tokens, remaining), length - remaining
     first_head = max(kv_head * group_size - group_offset, 0)
     heads = min((kv_head + 1) * group_size - group_offset, num_heads) - first_head
     page = 2 * BLOCK_SIZE * head_dim
@@ -253,26 +235,39 @@ def attend(
     last_block = (length - 1) // BLOCK_SIZE
     pages = cache + kv_head * page, table, num_kv_heads * page, head_dim, last_block
 
-    # A row's state is its query, then the ``sums`` of ``_soften``.
     scores = scratch + thread * scratch_stride
-    state = scores + TILE_ROWS * KEY_CHUNK
-    width = head_dim + -head_dim % LANES
-    stride = 2 * (width + LANES)
-    scale = LOG2_E / math.sqrt(head_dim)
+    queries = scores + TILE_ROWS * KEY_CHUNK  # [tiles, head_dim, TILE_ROWS]
+    sums = queries + (tokens * heads + TILE_ROWS) * width
+    if address(partials):
+        sums = partials + (token * num_heads + first_head) * KEY_PARTS * size
+    scale = float32(LOG2_E / math.sqrt(head_dim))
     for row in range(tokens * heads):
-        at = ((token + row // heads) * num_heads + first_head + row % heads) * head_dim
-        mine = state + row * stride
-        for i in range(0, width, LANES):
-            store(mine + i, 0, load_some(query + at + i, head_dim - i, 0.0) * scale, LANES)
-            store(mine + width + i, 0, splat(0.0), LANES)
-        store(mine + 2 * width, 0, splat(0.0), LANES)
-        mine[2 * width + LANES] = _NO_SCORE
+        source = query + ((token + row // heads) * num_heads + first_head + row % heads) * head_dim
+        target = queries + (row - row % TILE_ROWS) * head_dim + row % TILE_ROWS
+        for i in range(head_dim):
+            target[i * TILE_ROWS] = source[i] * scale
 
-    _sweep(state, width, scores, pages, length - remaining, tokens, heads, window or length)
+    for part in range(first_part, min(last_part, parts)):
+        mine = sums + part * size
+        _sweep(part, mine, width, queries, scores, pages, position, tokens, heads, window or length)
 
-    for row in range(tokens * heads):
-        at = ((token + row // heads) * num_heads + first_head + row % heads) * head_dim
-        sums = state + row * stride + width
-        inverse = 1.0 / lane_sum(load(sums + width, LANES))
-        for i in range(0, width, LANES):
-            store(out + at + i, 0, in_stored_order(load(sums + i, LANES)) * inverse, head_dim - i)
+    if not address(partials):
+        for row in range(tokens * heads):
+            at = ((token + row // heads) * num_heads + first_head + row % heads) * head_dim
+            _merge(out + at, sums + row * KEY_PARTS * size, head_dim, length)
+
+
+@kernel
+def merge_parts(
+    sequence: int,
+    thread: int,
+    out: Floats,
+    partials: Floats,
+    seq_lens: Ints,
+    num_heads: int,
+    head_dim: int,
+) -> None:
+    _, size, _ = _layout(head_dim, 0)
+    for row in range(sequence * num_heads, (sequence + 1) * num_heads):
+        sums = partials + row * KEY_PARTS * size
+        _merge(out + row * head_dim, sums, head_dim, seq_lens[sequence])

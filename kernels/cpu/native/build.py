@@ -4,6 +4,7 @@ Numba lowers each function to LLVM IR. The results are linked, given C entry poi
 together into an object file that needs nothing but the C library.
 """
 
+import gc
 import json
 import sys
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from llvmlite import ir
 from numba import njit, types
 
 from shardwell.kernels.cpu.native.define import EXPORTS, KERNELS, OPTIONS
-from shardwell.kernels.cpu.native.pointers import ADDRESS, I32, I64, Pointer, read
+from shardwell.kernels.cpu.native.pointers import ADDRESS, I32, I64, Pointer, call, read
 from shardwell.kernels.cpu.native.unit import MODULES, TARGET, X86
 
 _PREFIX = "shardwell_"
@@ -54,8 +55,10 @@ def _add_spin_hint(module: Any) -> None:
     """The one instruction that has no portable spelling."""
     function = ir.Function(module, ir.FunctionType(I32, []), "spin_hint")
     builder = ir.IRBuilder(function.append_basic_block())
-    if X86 or TARGET.triple.startswith(("aarch64", "arm64")):
-        builder.asm(ir.FunctionType(ir.VoidType(), []), "pause" if X86 else "isb", "", [], True)
+    if X86:
+        call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+    elif TARGET.triple.startswith(("aarch64", "arm64")):
+        call(builder, "llvm.aarch64.isb", ir.VoidType(), I32(15))
     builder.ret(I32(0))
 
 
@@ -76,9 +79,9 @@ def _link(machine: Any) -> Any:
 
 
 def main() -> None:
+    gc.disable()  # Numba makes millions of objects, and this process is about to end anyway
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    llvm.initialize_native_asmparser()
     for name in MODULES:
         import_module(f"{__package__}.{name}")
     machine = TARGET.machine()

@@ -1,4 +1,8 @@
-"""Reads the panels of the unit's format as float32. A dense panel is one group with no header."""
+"""Reads quantised panels as float32.
+
+Eight-bit codes lie input by input. In int4, four inputs share ``PANEL / 2`` words, a byte each:
+its lower nibble belongs to the first half of the outputs and its upper nibble to the second.
+"""
 
 from typing import Any
 
@@ -12,31 +16,45 @@ from shardwell.kernels.cpu.native.pointers import (
     I32,
     as_floats,
     as_shorts,
-    as_stored,
     constant,
     read,
     shaped,
     widen,
 )
-from shardwell.kernels.cpu.native.products import load_run
-from shardwell.kernels.cpu.native.tiles import Tile, concatenate, fma, from_rows, load, zeros
-from shardwell.kernels.cpu.native.unit import FORMAT, HEADER_BYTES, PANEL, QUANTIZED, STEP_BYTES
+from shardwell.kernels.cpu.native.tiles import (
+    Tile,
+    broadcast,
+    concatenate,
+    fma,
+    from_rows,
+    load,
+)
+from shardwell.kernels.cpu.native.unit import FORMAT, HEADER_BYTES, PANEL, STEP_BYTES
 
 INT4, INT8, FP8 = (name == FORMAT for name in ("int4", "int8", "fp8"))
 
 
 @primitive
-def _load_nibbles(pointer: Any) -> Any:
-    """The low halves of ``PANEL / 2`` bytes, then their high halves."""
+def load_nibbles(steps: Any, shift: Any, byte: Any) -> Any:
+    """The codes in one ``byte`` of the words ``>> shift``, each left at its place value."""
 
-    def emit(builder: Any, source: Any) -> Any:
-        raw = read(builder, source, ir.VectorType(I8, PANEL // 2))
-        both = builder.zext(raw, shaped(I32, raw))
-        halves = builder.and_(both, constant(both, 15)), builder.lshr(both, constant(both, 4))
+    def emit(builder: Any, source: Any, shift: Any, byte: Any) -> Any:
+        raw = read(builder, source, ir.VectorType(I32, PANEL // 2))
+        shift, byte = (broadcast(builder, builder.trunc(n, I32), PANEL // 2) for n in (shift, byte))
+        raw, position = builder.lshr(raw, shift), builder.mul(byte, constant(raw, 8))
+        masks = (builder.shl(constant(raw, mask), position) for mask in (0x0F, 0xF0))
+        halves = (builder.and_(raw, mask) for mask in masks)
         floats = (builder.sitofp(half, shaped(F32, raw)) for half in halves)
         return from_rows(builder, [concatenate(builder, *floats)])
 
     return Tile(1, PANEL), emit
+
+
+@primitive
+def _nibble_units() -> Any:
+    kind = Tile(1, PANEL)
+    units = [1.0] * (PANEL // 2) + [1 / 16] * (PANEL // 2)
+    return kind, lambda builder: from_rows(builder, [kind.vector(units)])
 
 
 @primitive
@@ -60,23 +78,20 @@ def panel_bytes(columns: int, group_size: int) -> int:
 @inline
 def read_header(group: Any) -> Any:
     """The scale and offset that ``read_weights`` needs in this group."""
-    if not QUANTIZED:
-        return zeros(1, PANEL), zeros(1, PANEL)
     scale = load(as_floats(group), PANEL)
     if FP8:
         return scale * 256.0, scale
     if INT4:
-        return scale, load(group + 4 * PANEL, PANEL) * scale * -1.0
+        return scale * _nibble_units(), load(group + 4 * PANEL, PANEL) * scale * -1.0
     return scale, load(as_shorts(group + 4 * PANEL), PANEL) * scale * -1.0
 
 
 @inline
-def read_weights(step: Any, scale: Any, offset: Any) -> Any:
-    """One input's weights. They are scaled before they meet an activation, however large."""
+def read_weights(steps: Any, k: int, header: Any) -> Any:
+    """The weights of input ``k`` of the four that begin at ``steps``."""
+    scale, offset = header
     if INT4:
-        return fma(_load_nibbles(step), scale, offset)
+        return fma(load_nibbles(steps, 8 * k, 0), scale, offset)
     if INT8:
-        return fma(load(step, PANEL), scale, offset)
-    if FP8:
-        return _load_e4m3(step) * scale
-    return load_run(scale, as_stored(step))
+        return fma(load(steps + k * STEP_BYTES, PANEL), scale, offset)
+    return _load_e4m3(steps + k * STEP_BYTES) * scale

@@ -2,16 +2,26 @@
 
 from typing import Any
 
+from shardwell.kernels.cpu.native import quantized
 from shardwell.kernels.cpu.native.define import inline, kernel, native
-from shardwell.kernels.cpu.native.formats import panel_bytes, read_header, read_weights
-from shardwell.kernels.cpu.native.pointers import Bytes, Floats, Ints, address, as_stored, prefetch
-from shardwell.kernels.cpu.native.products import accumulate, for_each_height
+from shardwell.kernels.cpu.native.formats import panel_bytes
+from shardwell.kernels.cpu.native.pointers import (
+    Bytes,
+    Floats,
+    Ints,
+    Stored,
+    address,
+    as_bytes,
+    as_stored,
+    prefetch,
+)
+from shardwell.kernels.cpu.native.products import accumulate, for_each_height, load_run
 from shardwell.kernels.cpu.native.rows import add
 from shardwell.kernels.cpu.native.tiles import fma, store, zeros
-from shardwell.kernels.cpu.native.unit import HEADER_BYTES, PANEL, QUANTIZED, STEP_BYTES
-from shardwell.kernels.cpu.target import TILE_ROWS
+from shardwell.kernels.cpu.native.unit import PANEL, QUANTIZED, TILE_ROWS
 
 _PREFETCH_BYTES = 1024
+_CODED_TILE_ROWS = 4  # a taller tile leaves no registers for dequantising
 
 
 @inline
@@ -26,7 +36,7 @@ def _multiply_tile(
     ahead: Bytes,
     ahead_step: int,
 ) -> None:
-    total = accumulate(total, x, columns, weights, PANEL, columns, ahead, ahead_step)
+    total = accumulate(total, x, (columns, 1), weights, PANEL, columns, ahead, ahead_step)
     store(out, outputs, total, count)
 
 
@@ -59,38 +69,19 @@ def _multiply_panel(
 
 
 @native
-def _multiply_one_row(
-    out: Floats, count: int, x: Floats, columns: int, group_size: int, first: Bytes, size: int
-) -> None:
-    """One row by two panels: one panel has too few independent sums to keep a core busy."""
-    second = first + (size if count > PANEL else 0)
+def _multiply_row(out: Floats, count: int, x: Floats, columns: int, first: Stored) -> None:
+    """One row by two panels: one has too few independent sums to keep a core busy."""
+    second = first + (columns * PANEL if count > PANEL else 0)
     total, other = zeros(1, PANEL), zeros(1, PANEL)
-    for group in range(columns // group_size):
-        scale, offset = read_header(first)
-        other_scale, other_offset = read_header(second)
-        first += HEADER_BYTES
-        second += HEADER_BYTES
-        for k in range(group_size):
-            prefetch(first + 2 * size)
-            prefetch(second + 2 * size)
-            value = x[group * group_size + k]
-            total = fma(read_weights(first, scale, offset), value, total)
-            other = fma(read_weights(second, other_scale, other_offset), value, other)
-            first += STEP_BYTES
-            second += STEP_BYTES
+    for k in range(columns):
+        prefetch(as_bytes(first) + _PREFETCH_BYTES)
+        prefetch(as_bytes(second) + _PREFETCH_BYTES)
+        total = fma(load_run(total, first), x[k], total)
+        other = fma(load_run(other, second), x[k], other)
+        first += PANEL
+        second += PANEL
     store(out, 0, total, count)
     store(out + PANEL, 0, other, count - PANEL)
-
-
-@native
-def _dequantize(out: Floats, panel: Bytes, columns: int, group_size: int) -> None:
-    for _ in range(columns // group_size):
-        scale, offset = read_header(panel)
-        panel += HEADER_BYTES
-        for _ in range(group_size):
-            store(out, 0, read_weights(panel, scale, offset), PANEL)
-            out += PANEL
-            panel += STEP_BYTES
 
 
 @kernel
@@ -135,14 +126,20 @@ def multiply(
     first, last = strip * task_panels, min((strip + 1) * task_panels, panels)
     for index in range(first, last, 2 if rows == 1 else 1):
         panel, target, count = matrix + index * size, out + index * PANEL, outputs - index * PANEL
-        if rows == 1:
-            _multiply_one_row(target, count, x, columns, group_size, panel, size)
-        elif QUANTIZED:
-            _dequantize(scratch, panel, columns, group_size)
-            _multiply_panel(target, outputs, count, x, rows, columns, scratch, panel + size, size)
-        else:
+        following = panel + size
+        if not QUANTIZED:
             weights = as_stored(panel)
-            _multiply_panel(target, outputs, count, x, rows, columns, weights, panel + size, size)
+            if rows == 1:
+                _multiply_row(target, count, x, columns, weights)
+            else:
+                _multiply_panel(target, outputs, count, x, rows, columns, weights, following, size)
+        elif rows == 1:
+            quantized.multiply_row(target, count, x, columns, group_size, panel, size)
+        elif rows <= _CODED_TILE_ROWS:
+            quantized.multiply_tile(rows, target, outputs, count, x, columns, group_size, panel)
+        else:
+            quantized.dequantize(scratch, panel, columns, group_size)
+            _multiply_panel(target, outputs, count, x, rows, columns, scratch, following, size)
     if address(bias):
         start, stop = first * PANEL, min(last * PANEL, outputs)
         for i in range(rows):

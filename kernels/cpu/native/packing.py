@@ -79,7 +79,9 @@ def pack_codes(
             for k in range(group_size):
                 if INT4:
                     shift = lane // STEP_BYTES * 4
-                    steps[k * STEP_BYTES + lane % STEP_BYTES] |= source[k] << shift
+                    steps[(k - k % 4) * STEP_BYTES + lane % STEP_BYTES * 4 + k % 4] |= (
+                        source[k] << shift
+                    )
                 else:
                     steps[k * STEP_BYTES + lane] = source[k]
                 if FP8 and source[k] & 0x7F == 0x7F:  # NaN, which products would read as 480

@@ -138,11 +138,6 @@ def _get(kind: Pointer, _index: Any) -> Any:
     return kind.value, emit
 
 
-binary_operator("add", Pointer, types.Integer, _offset)
-binary_operator("getitem", Pointer, types.Integer, _get)
-
-
-@type_callable(operator.setitem)
 def _type_set(_context: Any) -> Any:
     def typer(kind: Any, index: Any, value: Any) -> Any:
         return types.void(kind, types.int64, kind.value) if isinstance(kind, Pointer) else None
@@ -150,7 +145,6 @@ def _type_set(_context: Any) -> Any:
     return typer
 
 
-@lower_builtin(operator.setitem, Pointer, types.Integer, types.Number)
 def _set(_context: Any, builder: Any, signature: Any, values: Any) -> None:
     kind, (pointer, index, value) = signature.args[0], values
     if kind.value is types.int64:
@@ -158,6 +152,12 @@ def _set(_context: Any, builder: Any, signature: Any, values: Any) -> None:
     elif kind.itemsize == 2:
         value = _narrow(builder, kind.element, value)
     write(builder, advance(builder, kind, pointer, index), value)
+
+
+binary_operator("add", Pointer, types.Integer, _offset)
+binary_operator("getitem", Pointer, types.Integer, _get)
+type_callable(operator.setitem)(_type_set)
+lower_builtin(operator.setitem, Pointer, types.Integer, types.Number)(_set)
 
 
 def _caster(element: str) -> Any:

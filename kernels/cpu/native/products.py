@@ -17,7 +17,7 @@ from shardwell.kernels.cpu.native.tiles import (
     shuffle,
     zeros,
 )
-from shardwell.kernels.cpu.native.unit import FORMAT, PANEL
+from shardwell.kernels.cpu.native.unit import FORMAT, PANEL, TILE_ROWS
 
 
 def _is_paired(element: str, width: int) -> bool:
@@ -77,7 +77,7 @@ def in_stored_order(row: Any) -> Any:
 def accumulate(
     total: Any,
     left: Any,
-    left_stride: int,
+    left_strides: tuple[int, int],
     right: Any,
     right_stride: int,
     depth: int,
@@ -92,7 +92,8 @@ def accumulate(
     for k in range(depth):
         prefetch(ahead + k * ahead_step)
         weights = load_run(total, right + k * right_stride)
-        total = fma(load_column(total, left + k, left_stride), weights, total)
+        column = load_column(total, left + k * left_strides[1], left_strides[0])
+        total = fma(column, weights, total)
     return total
 
 
@@ -101,7 +102,7 @@ def for_each_height(function: Callable[..., None], width: int) -> Callable[..., 
 
     @native
     def dispatch(rows: int, *arguments: Any) -> None:
-        if rows == 6:
+        if rows == 6 and TILE_ROWS == 6:
             function(zeros(6, width), *arguments)
         elif rows == 5:
             function(zeros(5, width), *arguments)

@@ -60,7 +60,7 @@ def concatenate(builder: Any, first: Any, second: Any) -> Any:
     return shuffle(builder, first, second, range(2 * first.type.count))
 
 
-def _splat(builder: Any, value: Any, width: int) -> Any:
+def broadcast(builder: Any, value: Any, width: int) -> Any:
     vector = builder.insert_element(ir.VectorType(value.type, width)(ir.Undefined), value, I32(0))
     return shuffle(builder, vector, vector, [0] * width)
 
@@ -69,7 +69,7 @@ def _row(builder: Any, value: Any, index: int, width: int) -> Any:
     """Row ``index`` of a tile or a floating-point scalar, after broadcasting."""
     if isinstance(value.type, ir.ArrayType):
         return builder.extract_value(value, index % value.type.count)
-    return _splat(builder, builder.fptrunc(value, F32), width)
+    return broadcast(builder, builder.fptrunc(value, F32), width)
 
 
 def _elementwise(emit_row: Callable[..., Any], *kinds: Any) -> Any:
@@ -215,14 +215,14 @@ def load_column(like: Any, pointer: Any, stride: Any) -> Any:
     def emit(builder: Any, _like: Any, source: Any, stride: Any) -> Any:
         rows = _row_addresses(builder, pointer, source, stride, like.rows)
         return from_rows(
-            builder, [_splat(builder, read(builder, r, F32), like.width) for r in rows]
+            builder, [broadcast(builder, read(builder, r, F32), like.width) for r in rows]
         )
 
     return like, emit
 
 
 def _mask(builder: Any, count: Any, width: int) -> Any:
-    counts = _splat(builder, builder.trunc(count, I32), width)
+    counts = broadcast(builder, builder.trunc(count, I32), width)
     return builder.icmp_signed("<", counts.type(list(range(width))), counts)
 
 
