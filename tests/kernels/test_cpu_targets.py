@@ -1,0 +1,81 @@
+"""Other processors: the tile shapes of AVX-512 and NEON are run here, and code for them is read."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+
+from shardwell.kernels.conformance import cases
+from shardwell.kernels.cpu import CpuKernels, units
+from shardwell.kernels.cpu.library import compile_unit, load
+from shardwell.kernels.cpu.target import Target, Unit, host_target
+from shardwell.kernels.interface import Rope
+from shardwell.kernels.shapes import BLOCK_SIZE, HeadLayout
+from tests.support.batches import span_batch
+
+# The panels of AVX-512 and the tile height of NEON, on the plainest instructions that this host
+# has: on x86 that is SSE2, without FMA or float16.
+PLAIN = replace(host_target(), cpu="generic", features="", panel=32, tile_rows=5)
+AVX512 = Target("x86_64-unknown-linux-gnu", "icelake-server", "", panel=32, tile_rows=6)
+NEON = Target("aarch64-unknown-linux-gnu", "neoverse-n1", "", panel=16, tile_rows=5)
+
+CASES = {name: check for name, check in cases(tiny=True).items() if not re.search("int8|fp8", name)}
+
+
+@pytest.fixture(scope="module")
+def plain():
+    load(
+        *units.common_units(PLAIN),
+        *(units.matrix_unit(PLAIN, name) for name in ("bfloat16", "int4")),
+        units.attention_unit(PLAIN, "bfloat16"),
+        units.routing_unit(PLAIN),
+        Unit(("rope",), PLAIN, "float16"),
+    )
+    return CpuKernels(torch.bfloat16, threads=2, target=PLAIN)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_conforms(plain, name):
+    CASES[name](plain)
+
+
+def test_float16_is_rounded_as_torch_rounds_it_without_instructions_for_that(plain, monkeypatch):
+    monkeypatch.setattr(plain, "_library", load(Unit(("rope",), PLAIN, "float16")))
+    monkeypatch.setattr(plain, "dtype", torch.float16)
+    edges = [0.0, -0.0, 3e-8, 1e-7, 6e-5, 1 + 2**-11, 1 + 3 * 2**-11, 65504, 65520, -1e9, torch.inf]
+    values = torch.cat([torch.tensor([*edges, torch.nan]), torch.randn(500) * 100])
+    heads = HeadLayout(1, 1, len(values), 1)
+    cache = plain.allocate_cache(1, heads)
+    still = Rope(torch.ones(1, 1), torch.zeros(1, 1))
+    plain.rope_and_cache(values.repeat(1, 3), cache, span_batch(0, 1), heads, still)
+    stored = cache.view(2, BLOCK_SIZE, -1)[1, 0]
+    torch.testing.assert_close(stored, values.half(), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.fixture(scope="module")
+def listings():
+    wanted = {
+        "avx512": Unit(("matmul",), AVX512, "bfloat16"),
+        "neon": Unit(("matmul", "collectives"), NEON, "bfloat16"),
+    }
+    with ThreadPoolExecutor() as pool:
+        found = pool.map(lambda unit: compile_unit(unit, ["--assembly"]).decode(), wanted.values())
+        return dict(zip(wanted, found, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("name", "multiply_add", "count", "stack"),
+    [("avx512", r"vfmadd\w+\s.*%zmm", 12, r"\(%rsp\)"), ("neon", r"fmla\s+v\d+\.4s", 20, r"\[sp")],
+)
+def test_the_tallest_tile_stays_in_full_width_registers(listings, name, multiply_add, count, stack):
+    loops = re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)*?)\t\S+\s+.*\1\n", listings[name], re.MULTILINE)
+    tallest = [body for _, body in loops if len(re.findall(multiply_add, body)) == count]
+    assert tallest
+    assert not any(re.search(stack, body) for body in tallest)
+
+
+def test_collectives_order_memory_on_arm(listings):
+    assert re.search(r"\tstlr\s", listings["neon"])
+    assert re.search(r"\tldar\s", listings["neon"])
