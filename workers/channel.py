@@ -27,7 +27,7 @@ def frame(message: object) -> bytearray:
 
 
 class Hello(msgspec.Struct, array_like=True):
-    """The first frame of any connection. The key came through Ray, which authenticates its users."""
+    """The first frame of any connection. The key came through Ray, which checks its users."""
 
     key: str
     rank: int = 0

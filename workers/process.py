@@ -28,7 +28,7 @@ class Identity:
 
 
 def settle(env: Mapping[str, str]) -> Identity:
-    """Take on the deployment's environment, see no GPU, and send all output to a file of its own."""
+    """Take on the deployment's environment, see no GPU, and send all output to its own file."""
     import ray
     from ray._private.worker import global_worker
 

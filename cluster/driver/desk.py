@@ -52,7 +52,7 @@ class Desk:
             client.send(readiness)
 
     def drain(self, draining: bool) -> None:
-        """While draining, start nothing new. Clients take such requests elsewhere when they hear."""
+        """While draining, start nothing new. Clients will take such requests elsewhere."""
         self._draining = draining
         if not draining:
             held, self._held = self._held, {}

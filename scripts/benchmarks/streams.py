@@ -1,0 +1,53 @@
+"""What the drills share: repeatable requests, and streams that note when each token arrived."""
+
+import json
+import random
+import time
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import httpx
+
+_WORDS = ["the", "a", "river", "town", "engine", "letter", "winter", "found", "carried", "slowly", "under", "every", "small", "old"]
+
+
+def request(number: int, words: int = 12, max_tokens: int = 96) -> dict[str, Any]:
+    """Greedy, seeded and penalised in turn. The same number always gives the same request."""
+    sampling = [
+        {"temperature": 0},
+        {"temperature": 1, "top_p": 0.9, "seed": number},
+        {"temperature": 0.8, "seed": number, "frequency_penalty": 0.5, "repetition_penalty": 1.1},
+    ][number % 3]
+    prompt = " ".join(random.Random(number).choices(_WORDS, k=words))
+    return {"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True, **sampling}
+
+
+@dataclass
+class Stream:
+    body: dict[str, Any]
+    tokens: list[int] = field(default_factory=list)
+    arrivals: list[float] = field(default_factory=list)
+
+    def read(self, http: httpx.Client, model: str) -> list[int]:
+        """Raises ``httpx.TransportError`` if the gateway goes, and ``RuntimeError`` on an error."""
+        body = self.body | {"model": model, "stream": True, "return_token_ids": True}
+        with http.stream("POST", "/v1/completions", json=body) as response:
+            if response.is_error:
+                raise RuntimeError(response.read().decode())
+            for line in response.iter_lines():
+                if line.startswith("data: {"):
+                    event = json.loads(line.removeprefix("data: "))
+                    if "error" in event:
+                        raise RuntimeError(event["error"])
+                    self.tokens += event["choices"][0].get("token_ids") or []
+                    self.arrivals.append(time.perf_counter())
+        return self.tokens
+
+    @property
+    def longest_pause(self) -> float:
+        return max(later - earlier for earlier, later in pairwise(self.arrivals))
+
+
+def client(url: str) -> httpx.Client:
+    return httpx.Client(base_url=url, trust_env=False, timeout=600)

@@ -1,0 +1,196 @@
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from shardwell.cluster.client.affinity import SeenPrefixes, choose, prefix_keys
+from shardwell.cluster.config.watchdog import WatchdogSettings
+from shardwell.cluster.control.ledger import Ledger
+from shardwell.cluster.control.seating import Quarantine, Seating
+from shardwell.cluster.driver.policy import Pace, RestartBudget
+from shardwell.cluster.driver.triage import Triage
+from shardwell.cluster.engine.scheduler import Scheduler, SchedulerConfig
+from shardwell.cluster.errors import DeploymentError
+from shardwell.cluster.protocol import Request
+from shardwell.cluster.status import Counters, Incident
+from shardwell.workers.device import name_device
+from shardwell.workers.protocol import Sampling, Step
+
+LLAMA_8B = SimpleNamespace(num_heads=32, head_dim=128, hidden_size=4096, mlp_width=14336)
+
+
+def step(start, count):
+    return Step(0, [0], [start], [count], [0] * count)
+
+
+def test_deadlines_follow_the_work_and_the_pace():
+    pace = Pace(LLAMA_8B)
+    assert pace.allowance(step(0, 1)) is None
+    pace.observe(step(0, 8192), 0.25)
+    decode, early, late = map(pace.allowance, [step(100, 1), step(0, 8192), step(120_000, 8192)])
+    assert decode < 0.01 and early == pytest.approx(2) and late > 4 * early
+    pace.observe(step(0, 8192), 2.5)  # the machine got busy: believed at once
+    assert pace.allowance(step(0, 8192)) == pytest.approx(20)
+    pace.observe(step(0, 8192), 0.25)  # and forgotten gradually
+    assert 10 < pace.allowance(step(0, 8192)) < 20
+
+
+def test_restarts_back_off_and_slow_failures_still_spend_the_budget():
+    budget = RestartBudget(limit=8, window_s=60)
+    waits = [budget.spend(now=1000 * attempt) for attempt in range(9)]
+    assert waits == [0, 0, 0.5, 1, 2, 4, 8, 15, None]
+
+
+def test_faults_that_are_far_apart_never_spend_the_budget():
+    budget = RestartBudget(limit=2, window_s=60)
+    for attempt in range(20):
+        assert budget.spend(now=40 * attempt) == 0
+        budget.worked()
+
+
+class Ward:
+    def __init__(self, **limits):
+        self.scheduler = Scheduler(SchedulerConfig(99, 512, max_num_batched_tokens=64))
+        self.triage = Triage(self.scheduler, WatchdogSettings(**limits))
+
+    def add(self, id):
+        self.scheduler.add(id, Request([1, 2], Sampling(), 9))
+
+    def fault(self, kind="device_error"):
+        self.scheduler.schedule()
+        decision = self.triage.decide([("gpu", kind)], now=0)
+        for id in decision.culprits:
+            self.scheduler.abort(id)
+        self.scheduler.restart()
+        return decision
+
+
+def test_poison_requests_cost_neither_the_budget_nor_the_gpu():
+    ward = Ward(max_restarts=4)
+    for id in range(5):
+        ward.scheduler.counters.generation_tokens += 1  # others are served in between
+        ward.add(id)
+        decisions = [ward.fault() for _ in range(4)]
+        assert [decision.culprits for decision in decisions] == [[], [], [], [id]]
+        assert all(d.backoff_s is not None and not d.quarantine for d in decisions)
+
+
+def test_a_gpu_that_fails_every_request_is_blamed_in_the_end():
+    ward = Ward()
+    ward.add(0)
+    ward.add(1)
+    decisions = [ward.fault() for _ in range(7)]
+    assert decisions[-1].quarantine == ["gpu"]
+
+
+def test_a_gpu_that_keeps_faulting_is_quarantined_but_a_kill_says_nothing_about_it():
+    ward = Ward()
+    assert [ward.fault("exited").quarantine for _ in range(4)] == [[]] * 4
+    assert [ward.fault().quarantine for _ in range(3)] == [[], [], ["gpu"]]
+
+
+def test_the_token_budget_halves_to_a_floor_and_comes_back():
+    ward = Ward(max_restarts=0)
+    ward.add(0)
+    for budget in (32, 16):
+        assert ward.fault("out_of_memory").backoff_s == 0
+        assert ward.scheduler.token_budget == budget
+    assert ward.fault("out_of_memory").backoff_s is None
+    for now, budget in ((599, 16), (601, 32), (602, 32), (1202, 64), (9999, 64)):
+        ward.triage.all_quiet(now)
+        assert ward.scheduler.token_budget == budget
+
+
+def test_an_operators_restart_is_free():
+    assert Ward(max_restarts=0).fault("restart").backoff_s == 0
+
+
+class Pool:
+    def __init__(self, count, fewest=1):
+        self.free, self.fewest, self.gone = [f"gpu{i}" for i in range(count)], fewest, set()
+
+    async def reserve(self, blueprint, replica, count, *, beside, avoid, timeout_s):
+        keys = [key for key in self.free if key not in {*avoid, *self.gone}][:count]
+        if len(keys) < count:
+            raise DeploymentError("too few GPUs")
+        self.free = [key for key in self.free if key not in keys]
+        return [SimpleNamespace(key=key, gpu=key, device=key, host="host") for key in keys]
+
+    async def usable(self, seat):
+        return seat.key not in self.gone
+
+    def fits(self, blueprint, seats):
+        return len(seats) >= self.fewest
+
+    def release(self, seat):
+        self.free.append(seat.key)
+
+
+class Seats:
+    def __init__(self, pool, **limits):
+        watchdog = WatchdogSettings(**limits)
+        self.blueprint = SimpleNamespace(
+            tensor_parallel_size=4, settings=SimpleNamespace(watchdog=watchdog)
+        )
+        self.now = 0
+        self.seating = Seating(pool, Quarantine(lambda: self.now), 0)
+        assert self.after() == "0123"
+
+    def after(self, lost=(), faulty=()):
+        seats = asyncio.run(self.seating.reseat(self.blueprint, lost, faulty))
+        return "".join(seat.key[-1] for seat in seats)
+
+    def grow(self):
+        return asyncio.run(self.seating.grow(self.blueprint))
+
+
+def test_a_spare_takes_the_rank_of_a_faulty_gpu():
+    assert Seats(Pool(5)).after(faulty=["gpu1"]) == "0423"
+
+
+def test_without_a_spare_it_shrinks_and_grows_back_after_the_quarantine():
+    seats = Seats(Pool(4))
+    assert seats.after(faulty=["gpu1"]) == "023"
+    assert not seats.grow()
+    seats.now = 601
+    assert seats.grow() and seats.after() == "0231"
+
+
+@pytest.mark.parametrize(("fewest", "smallest"), [(4, 1), (1, 4)])
+def test_where_it_may_not_shrink_a_faulty_gpu_is_kept_and_a_lost_one_is_fatal(fewest, smallest):
+    pool = Pool(4, fewest)
+    seats = Seats(pool, min_tensor_parallel_size=smallest, restart_window_s=1e-9)
+    assert seats.after(faulty=["gpu1"]) == "0123"
+    pool.gone.add("gpu1")
+    with pytest.raises(DeploymentError, match="too few"):
+        seats.after()
+
+
+def test_the_ledger_counts_each_incident_once_and_its_totals_outlive_a_driver():
+    ledger = Ledger()
+    incidents = [Incident(time, 0, 1, "host", "CPU", "exited", "") for time in range(1, 61)]
+    for incident in incidents * 2:
+        ledger.record(incident)
+    assert ledger.incident_counts == {"exited": 60} and ledger.incidents == incidents[-50:]
+    for before, after in ((0, 5), (5, 7), (0, 3)):
+        ledger.count(Counters(preemptions=before), Counters(preemptions=after))
+    assert ledger.counters.preemptions == 10
+
+
+def test_a_shared_prefix_wins_unless_its_replica_is_much_busier():
+    seen = SeenPrefixes()
+    seen.add(prefix_keys(Request([7] * 100 + [1] * 100, Sampling(), 1)))
+    shared = seen.shared(prefix_keys(Request([7] * 100 + [2] * 100, Sampling(), 1)))
+    assert shared == 3
+    assert seen.shared(prefix_keys(Request([7] * 200, Sampling(), 1, adapter="a"))) == 0
+    assert [choose(loads, [0, shared]) for loads in ([0, 2], [0, 3], [40, 50])] == [1, 0, 1]
+    assert choose([2, 1], [0, 0]) == 1
+
+
+def test_torchs_gpu_0_is_renamed_to_the_physical_gpu():
+    device = "GPU 4 (GPU-8f2c) on box"
+    text = "CUDA out of memory. GPU 0 has a total capacity of 47.5 GiB; cuda:0;"
+    assert name_device(text, device).startswith(
+        f"CUDA out of memory. {device} has a total capacity of 47.5 GiB; {device};"
+    )
+    assert name_device("GPU 0 (GPU-1234) is full", device) == "GPU 0 (GPU-1234) is full"
