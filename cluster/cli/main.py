@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from shardwell.cluster.cli import bench, chat, logs, operate, plan, serve, status
+from shardwell.cluster.cli import bench, chat, doctor, logs, operate, plan, serve, status
 from shardwell.workers.errors import ShardwellError
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ for command in (
     operate.drain,
     operate.stop,
     plan.plan,
+    doctor.doctor,
     chat.chat,
     bench.bench,
 ):

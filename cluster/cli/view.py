@@ -62,9 +62,7 @@ def _replicas(replicas: Sequence[ReplicaStatus]) -> RenderableType:
             str(replica.recoveries),
         )
         prefills += [
-            Text(
-                f"Replica {replica.index} has read {each.done:,} of a prompt's {each.total:,} tokens."
-            )
+            Text(f"Replica {replica.index} is reading a prompt: {each.done:,} of {each.total:,}")
             for each in load.prefills
         ]
     return Group(table, *prefills)

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 NVML_ERROR_NOT_SUPPORTED = 3
 NVML_ERROR_DRIVER_NOT_LOADED = 9
+NVML_ERROR_LIBRARY_NOT_FOUND = 12
 NVML_ERROR_GPU_IS_LOST = 15
 
 
@@ -27,6 +28,14 @@ def nvmlInit():
 
 def nvmlShutdown():
     pass
+
+
+def nvmlSystemGetDriverVersion():
+    return "570.86.15"
+
+
+def nvmlSystemGetCudaDriverVersion():
+    return 12080
 
 
 def nvmlDeviceGetCount():
