@@ -1,6 +1,7 @@
 """The ranks of one replica, as the layers see them."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -46,6 +47,9 @@ class Group(ABC):
         Captured and asynchronous collectives cannot raise for themselves: an aborted one on a GPU
         just ends early, leaving garbage. Call this before trusting what they produced.
         """
+
+    def captured_by(self, drop: Callable[[], None]) -> None:  # noqa: B027
+        """Say how to drop the captured passes that hold this group, should they block an abort."""
 
 
 class SoloGroup(Group):

@@ -8,6 +8,7 @@ The owner waits for the device, drops its graphs, and only then calls ``close``.
 import os
 import socket
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import psutil
@@ -28,6 +29,7 @@ _TORCH_SETTINGS = {
     "TORCH_NCCL_BLOCKING_WAIT": "0",
 }
 _CLOSE_S = 5.0
+_DROP_AFTER_S = 0.5
 
 
 def interface_of(address: str) -> str | None:
@@ -59,11 +61,14 @@ class NcclGroup(BackendGroup):
         nccl: Any = dist.ProcessGroupNCCL
         options = nccl.Options()
         options._timeout = COLLECTIVE_TIMEOUT
+        options.global_ranks_in_group = list(range(meeting.size))
+        options.config.blocking = 1  # the other mode hands each collective to a thread
         backend = nccl(meeting, meeting.rank, meeting.size, options)
         super().__init__(backend, meeting.rank, meeting.size)
         self._meeting = meeting  # torch keeps only the C++ half of it alive
         self._lock = threading.Lock()
         self._aborting: threading.Thread | None = None
+        self._drop_captures: Callable[[], None] = lambda: None
         try:
             # This launches no kernel, so a thread that is left behind here blocks no stream.
             backend.eager_connect_single_device(gpu)
@@ -80,11 +85,27 @@ class NcclGroup(BackendGroup):
                     target=self._backend.abort, name="shardwell-nccl-abort", daemon=True
                 )
                 self._aborting.start()
+                threading.Thread(target=self._unblock, args=(self._aborting,), daemon=True).start()
+
+    def captured_by(self, drop: Callable[[], None]) -> None:
+        self._drop_captures = drop
+
+    def _unblock(self, aborting: threading.Thread) -> None:
+        """While it waits for graphs, torch's abort holds locks that a collective needs too.
+
+        If the owner was in the middle of one, it would never get as far as dropping its graphs.
+        """
+        aborting.join(_DROP_AFTER_S)
+        with self._lock:
+            if aborting.is_alive():
+                self._drop_captures()
 
     def close(self) -> None:
         # Never a graceful shutdown, which is a collective and hangs if a peer is dead.
         self.abort()
         assert self._aborting is not None
+        with self._lock:
+            self._drop_captures = lambda: None  # the owner's next graphs are not ours to drop
         self._aborting.join(_CLOSE_S)
         # If the thread is still stuck it holds the last reference, so nothing blocks here.
         self._backend = None

@@ -1,6 +1,7 @@
 """Llama-3.1-8B's shape with random weights, against what this card can do at best."""
 
 import json
+import os
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from itertools import count
@@ -62,7 +63,7 @@ def run(rig: Rig) -> Iterator[Finding]:
     sizes = Sizes(4, 16, 128) if rig.tiny else Sizes(256, 128, 8192)
     dense = yield from _dense(rig, sizes, bandwidth, flops)
     rig.release()
-    with LocalEngine(_config(rig, INT4, Sizes(1, sizes.short, 2 * sizes.short))) as engine:
+    with _start(rig, _config(rig, INT4, Sizes(1, sizes.short, 2 * sizes.short))) as engine:
         rate = _one_stream(rig, engine, sizes.short)
     yield _scored(rig, "one stream, int4", rate / dense, "x bfloat16", 1.8, f"{rate:.0f} tokens/s")
 
@@ -75,7 +76,7 @@ def _dense(
     head = spec.vocab_size * spec.hidden_size
     # Of the embedding table, a token reads only one row.
     parameters = spec.weight_bytes(spec.shards(1)[0], "bfloat16") // 2 - head
-    with LocalEngine(config) as engine:
+    with _start(rig, config) as engine:
         single = _one_stream(rig, engine, sizes.short)
         share = 100 * single * 2 * parameters / bandwidth
         yield _scored(rig, "one stream", share, "% of bandwidth", 75, f"{single:.0f} tokens/s")
@@ -104,6 +105,10 @@ def _config(rig: Rig, extra: dict[str, Any], sizes: Sizes) -> RunnerConfig:
         max_num_seqs=sizes.streams,
         max_num_batched_tokens=sizes.long,
     )
+
+
+def _start(rig: Rig, config: RunnerConfig) -> LocalEngine:
+    return LocalEngine(config, threads=1 if rig.tiny else min(os.cpu_count() or 1, 8))
 
 
 def _request(length: int, max_tokens: int) -> Request:

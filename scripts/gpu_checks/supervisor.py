@@ -15,12 +15,12 @@ from gpu_checks.findings import Finding
 
 #: Each section's share of the time. What one does not use goes to those after it.
 SECTIONS = {
-    "machine": 2,
+    "machine": 5,
     "collectives": 2,
-    "engine": 8,
+    "engine": 7,
     "tensor_parallel": 5,
     "speed": 12,
-    "kernels": 12,
+    "kernels": 11,
     "poison": 5,
 }
 SECONDS = 465.0

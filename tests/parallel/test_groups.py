@@ -15,7 +15,7 @@ import psutil
 import pytest
 import torch
 
-from shardwell.parallel import nccl, shared_memory
+from shardwell.parallel import shared_memory
 from shardwell.parallel.gloo import GlooGroup
 from shardwell.parallel.group import GroupError, SoloGroup
 from shardwell.parallel.rendezvous import StoreHost, form_group
@@ -216,14 +216,3 @@ def test_a_hundred_generations_leak_nothing(transport):
     for _ in range(100):
         generation()
     assert_back_to(before)
-
-
-@pytest.mark.parametrize(("chosen", "used"), [(None, "=lo"), ("ib0", "ib0")])
-def test_nccl_uses_the_addresses_interface_unless_the_user_chose(monkeypatch, chosen, used):
-    environment = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
-    if chosen:
-        environment["NCCL_SOCKET_IFNAME"] = chosen
-    monkeypatch.setattr(os, "environ", environment)
-    nccl.configure(HOST)
-    assert environment["NCCL_SOCKET_IFNAME"] == used
-    assert environment["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "0"

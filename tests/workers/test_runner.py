@@ -156,7 +156,7 @@ def test_captures_go_with_the_cache_that_they_hold(runner, kernels):
 def test_a_gpus_rehearsal_fits_any_limits(length, budget, rows):
     limits = {"max_model_len": length, "max_num_batched_tokens": budget, "max_num_seqs": rows}
     config = runner_config(tiny_checkpoint(), **limits)
-    steps = list(Rehearsal(config, rows, rows).varied())
+    steps = list(Rehearsal(config, rows, rows, 5).varied())
     assert max(len(step.tokens) for step in steps) == budget
     assert all(Rows(step).ends.max() <= length for step in steps)
     with LocalEngine(config) as engine:

@@ -42,7 +42,8 @@ class Passes:
         return sorted(sizes, reverse=True)
 
     def drop_captures(self) -> None:
-        self._replays.clear()
+        """Safe from any thread."""
+        self._replays = {}
 
     def capture(self, rows: Rows, size: int) -> None:
         """Capture a bucket if it is missing. Running ``rows`` more than once does no harm."""
@@ -60,9 +61,9 @@ class Passes:
         # Capturing on a GPU stalls it, so there only warm-up does that.
         if size is not None and self._kernels.device.type == "cpu":
             self.capture(rows, size)
-        if size is None or size not in self._replays:
+        if size is None or (replay := self._replays.get(size)) is None:
             batch = self.builder.decodes(rows, rows.count)
             return self._model.forward(batch, self.caches), rows.stops
         self.builder.decodes(rows, size)
-        hidden = self._replays[size]()
+        hidden = replay()
         return hidden if size == rows.count else hidden[: rows.count], rows.stops

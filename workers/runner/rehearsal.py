@@ -6,6 +6,7 @@ from shardwell.workers.config import RunnerConfig
 from shardwell.workers.protocol import Admission, Sampling, Step
 
 _ALTERNATIVES = 20
+_SHORT = 256  # beyond this many tokens, attention over earlier context has no new variants
 _EVERYTHING = Sampling(
     temperature=1.0,
     top_k=50,
@@ -19,10 +20,11 @@ _EVERYTHING = Sampling(
 
 
 class Rehearsal:
-    def __init__(self, config: RunnerConfig, slot: int, max_rows: int) -> None:
+    def __init__(self, config: RunnerConfig, slot: int, max_rows: int, slice_rows: int) -> None:
         self._config = config
         self._slot = slot
         self._max_rows = max_rows
+        self._slice_rows = slice_rows
 
     def decodes(self, rows: int) -> Step:
         return self._step([1] * rows)
@@ -35,19 +37,24 @@ class Rehearsal:
     def varied(self) -> Iterator[Step]:
         """Enough sizes to meet each variant of a kernel that is compiled for its shapes."""
         yield from self.small()
-        tokens = 8
-        while tokens < self._config.max_num_batched_tokens:
-            yield self._prefill(tokens, 0)
-            yield self._prefill(tokens + 1, 1, late=True)
-            tokens *= 2
-        yield from self.largest()
+        budget = self._config.max_num_batched_tokens
+        for size in (1 << power for power in range(1, (budget - 1).bit_length())):
+            yield self._prefill(size, 0)
+            if size <= _SHORT:
+                yield self._prefill(size, 1, late=True)
+            if size <= self._max_rows:
+                yield self._demanding(self.decodes(size))
+        yield self._busiest()
 
     def largest(self) -> Iterator[Step]:
         """The steps that need the most memory."""
-        budget = self._config.max_num_batched_tokens
-        yield self._prefill(budget, 0)
-        yield self._demanding(self._prefill(budget, self._max_rows - 1, late=True))
+        yield self._prefill(self._config.max_num_batched_tokens, 0)
         yield self._demanding(self.decodes(self._max_rows))
+        yield self._busiest()
+
+    def _busiest(self) -> Step:
+        budget = self._config.max_num_batched_tokens
+        return self._demanding(self._prefill(budget, self._max_rows - 1, late=True))
 
     def _prefill(self, tokens: int, decodes: int, late: bool = False) -> Step:
         """``late`` puts the chunks after some cached context, which attention treats apart."""
@@ -68,5 +75,6 @@ class Rehearsal:
         """The same rows, with every feature of sampling that takes memory."""
         step.admissions = [Admission(self._slot, _EVERYTHING, 0, [])]
         step.masks = dict.fromkeys(range(len(step.slots)), b"\xff")
-        step.targets = {row: [0] * (count - 1) for row, count in enumerate(step.counts)}
+        most = 2 * self._slice_rows  # more slices would take time, but no more memory
+        step.targets = {row: [0] * min(count - 1, most) for row, count in enumerate(step.counts)}
         return step

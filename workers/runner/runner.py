@@ -1,7 +1,8 @@
 """One rank: a shard of the model, its KV cache, and the steps that run on them."""
 
 import gc
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar, TypeVarTuple
 
 import psutil
 import torch
@@ -24,6 +25,9 @@ from shardwell.workers.runner.sampler import Sampler
 from shardwell.workers.runner.slots import Slots
 from shardwell.workers.runner.transfer import download, upload
 from shardwell.workers.runner.vocabulary import Vocabulary
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
 
 class Runner:
@@ -63,7 +67,9 @@ class Runner:
         self._passes = Passes(config, model, kernels, link, slots)
         self._vocabulary = Vocabulary(config, model, kernels, link)
         self._sampler = Sampler(self._vocabulary, kernels, link, rank, slots.padding + 1)
-        self._rehearsal = Rehearsal(config, slots.padding, self._passes.max_rows)
+        self._rehearsal = Rehearsal(
+            config, slots.padding, self._passes.max_rows, self._vocabulary.slice_rows
+        )
 
     def join(self, group: Group) -> None:
         """Take a new group and empty every slot. Weights, cache and compiled code stay."""
@@ -75,6 +81,7 @@ class Runner:
         if self._joined and group is not self._link.group:
             self.leave()
         self._link.group = group
+        group.captured_by(self._passes.drop_captures)
         self._joined = True
         self._slots.clear()
 
@@ -107,7 +114,7 @@ class Runner:
         stage, rehearsal, buckets = "measuring memory", self._rehearsal, self._passes.buckets
         widest = Rows(rehearsal.decodes(self._passes.max_rows))
         step_peak = self._meter.peak(lambda: self._rehearse(stage, rehearsal.largest()))
-        decode_peak = self._meter.peak(lambda: self._passes.run(widest))
+        decode_peak = self._meter.peak(lambda: self._collectively(self._passes.run, widest))
         cache = self._slots.num_blocks * block_bytes
         reading = self._meter.read(step_peak, decode_peak, len(buckets), cache)
         return memory.gpu_blocks(reading, config.gpu_memory_utilization, block_bytes)
@@ -141,7 +148,7 @@ class Runner:
         buckets = self._passes.buckets
         for done, size in enumerate(buckets):
             self._progress("capturing graphs", done, len(buckets))
-            self._passes.capture(Rows(self._rehearsal.decodes(1)), size)
+            self._collectively(self._passes.capture, Rows(self._rehearsal.decodes(1)), size)
             # The output head is outside the graph, and may have a variant for this size.
             self._run(Rows(self._rehearsal.decodes(min(size, self._passes.max_rows)))).result()
 
@@ -163,16 +170,20 @@ class Runner:
         return psutil.Process().memory_info().rss
 
     def _run(self, rows: Rows) -> PendingStep:
+        outputs = self._collectively(self._queue, rows) if rows.count else None
+        return PendingStep(rows.step.id, outputs, self._link.group, self._device)
+
+    def _collectively(self, work: Callable[[*Ts], T], *arguments: *Ts) -> T:
+        """Run what holds collectives. A lost group is a ``GroupError``, however it shows."""
         group = self._link.group
         if not self._joined:
             raise GroupError("This rank is in no group.")
         group.check()
         try:
-            outputs = self._queue(rows) if rows.count else None
+            return work(*arguments)
         except Exception as error:
             group.check(error)
             raise
-        return PendingStep(rows.step.id, outputs, group, self._device)
 
     def _queue(self, rows: Rows) -> Outputs | None:
         step, device = rows.step, self._device
