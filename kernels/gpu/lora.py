@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
 """LoRA for a batch that mixes adapters, in two launches and with no sorting.
 
 Rows are cut into tiles where they lie. A tile has a program for each adapter that it could hold,

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
 """Flash attention over the paged cache: the device side.
 
 A program serves one KV head. Its rows are (token, query head) pairs, heads varying fastest, so

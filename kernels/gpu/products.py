@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
 """Matrix products straight from packed weights, for linear layers and for groups of experts.
 
 Weights are the left operand, which tensor cores take from registers, so they are unpacked where

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
 """The draw of ``kernels.reference.sampling``, without a sort.
 
 Top-k and top-p each keep the tokens within some gap of the best logit: the least gap that takes in
