@@ -64,7 +64,11 @@ def fetch(unit: Unit) -> bytes:
         return compile_unit(unit)
     key = hashlib.sha256(f"{unit} {llvmlite.__version__} {_source_digest()}".encode()).hexdigest()
     path = folder / f"{unit.modules[0]}-{unit.format}-{key[:24]}.bin"
-    with path.open("a+b") as file:
+    try:
+        file = path.open("a+b")
+    except OSError:  # another user's entry, or no room for a new one
+        return compile_unit(unit)
+    with file:
         with suppress(OSError):  # some network file systems have no locks
             fcntl.flock(file, fcntl.LOCK_EX)
         file.seek(0)
@@ -82,7 +86,7 @@ def compile_unit(unit: Unit, options: Sequence[str] = ()) -> bytes:
     env = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
     env |= {
         "SHARDWELL_CPU_UNIT": json.dumps(asdict(unit)),
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parents[3]), *sys.path])),
+        "PYTHONPATH": os.pathsep.join(str(p) for p in (Path(__file__).parents[3], *sys.path) if p),
         "NUMBA_OPT": "0",  # the unit is optimised once, as a whole, and not function by function
         "OPENBLAS_NUM_THREADS": "1",
     }

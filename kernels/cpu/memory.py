@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,12 +14,16 @@ from torch import Tensor
 _HUGE_PAGE = 2 << 20
 _SLAB_BYTES = 64 << 20
 _ALIGNMENT = 128
+_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # named by Python only from 3.13
 
 
 def reserve(nbytes: int, *, huge_pages: bool = False) -> Tensor:
     """Zeroed bytes that take no memory until they are touched."""
     slack = _HUGE_PAGE if huge_pages else 0
-    pages = mmap.mmap(-1, nbytes + slack, flags=mmap.MAP_PRIVATE)
+    try:
+        pages = mmap.mmap(-1, nbytes + slack, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    except OSError as error:
+        raise MemoryError(f"The system refused {nbytes:,} bytes of memory: {error}") from error
     with suppress(AttributeError, OSError):  # advice that only some systems take
         pages.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     data = torch.frombuffer(pages, dtype=torch.uint8)

@@ -78,35 +78,51 @@ def _multiply_row(
     store(out + PANEL, 0, other, count - PANEL)
 
 
+@inline
+def _add_four_codes(sums: Any, x: Floats, steps: Bytes, ahead: int) -> Any:
+    """The second sum is 256 times too large, because its codes are left in their byte."""
+    prefetch(steps + ahead)
+    even = fma(load_nibbles(steps, 0, 0), x[0], sums[0])
+    odd = fma(load_nibbles(steps, 0, 1), x[1], sums[1])
+    return fma(load_nibbles(steps, 16, 0), x[2], even), fma(load_nibbles(steps, 16, 1), x[3], odd)
+
+
+@inline
+def _add_group(total: Any, sums: Any, inputs: float, group: Bytes) -> Any:
+    scale, offset = read_header(group)
+    return fma(fma(sums[1], 1 / 256, sums[0]), scale, fma(offset, inputs, total))
+
+
 @native
 def _multiply_int4_row(
-    out: Floats, count: int, x: Floats, columns: int, group_size: int, panel: Bytes, size: int
+    out: Floats, count: int, x: Floats, columns: int, group_size: int, first: Bytes, size: int
 ) -> None:
     """The same, with scale and zero point applied to a group's sum and not to each weight.
 
     That takes a third fewer instructions, which are what limits int4 decoding. The price is that
     a lone row rounds differently from one in a batch.
     """
-    for start in range(0, min(count, 2 * PANEL), PANEL):
-        total = zeros(1, PANEL)
-        for group in range(columns // group_size):
-            scale, offset = read_header(panel)
-            panel += HEADER_BYTES
-            even, odd, plain = zeros(1, PANEL), zeros(1, PANEL), splat(0.0)
-            inputs = x + group * group_size
-            for k in range(group_size // LANES):
-                plain += load(inputs + k * LANES, LANES)
-            total = fma(offset, lane_sum(plain), total)
-            for _ in range(group_size // 4):
-                prefetch(panel + 2 * _PREFETCH_BYTES)
-                even = fma(load_nibbles(panel, 0, 0), inputs[0], even)
-                odd = fma(load_nibbles(panel, 0, 1), inputs[1], odd)
-                even = fma(load_nibbles(panel, 16, 0), inputs[2], even)
-                odd = fma(load_nibbles(panel, 16, 1), inputs[3], odd)
-                panel += 4 * STEP_BYTES
-                inputs += 4
-            total = fma(fma(odd, 1 / 256, even), scale, total)
-        store(out + start, 0, total, count - start)
+    second = first + (size if count > PANEL else 0)
+    ahead = 2 * size if size < 16 * _PREFETCH_BYTES else _PREFETCH_BYTES
+    total = other = zero = zeros(1, PANEL)
+    for _ in range(columns // group_size):
+        plain = splat(0.0)
+        for k in range(group_size // LANES):
+            plain += load(x + k * LANES, LANES)
+        inputs = lane_sum(plain)
+        sums = other_sums = zero, zero
+        at = HEADER_BYTES
+        for _ in range(group_size // 4):
+            sums = _add_four_codes(sums, x, first + at, ahead)
+            other_sums = _add_four_codes(other_sums, x, second + at, ahead)
+            at += 4 * STEP_BYTES
+            x += 4
+        total = _add_group(total, sums, inputs, first)
+        other = _add_group(other, other_sums, inputs, second)
+        first += at
+        second += at
+    store(out, 0, total, count)
+    store(out + PANEL, 0, other, count - PANEL)
 
 
 multiply_row = _multiply_int4_row if INT4 else _multiply_row
