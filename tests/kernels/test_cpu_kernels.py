@@ -111,19 +111,22 @@ def test_pack_takes_any_view_and_keeps_none(kernels):
     assert storage() is None
 
 
-def test_experts_that_only_some_reorder(kernels):
+def test_captured_experts_of_which_only_some_reorder(kernels):
     trial = Trial(kernels)
     gate_up, down = (
         [Layout("int4", 16, shuffled).draw(trial, *shape) for shuffled in (True, False, True)]
         for shape in ((64, 48), (48, 32))
     )
-    x = trial.activations(500, 48)
-    routes = kernels.route(trial.activations(500, 3), 2, True)
-    actual, expected = (
-        k.experts(x, *routes, k.pack_experts(gate_up), k.pack_experts(down))
-        for k in (kernels, trial.reference)
-    )
-    trial.close(actual, expected)
+    x, scores = trial.activations(500, 48), torch.zeros(500, 3)
+
+    def captured(k):
+        matrices = k.pack_experts(gate_up), k.pack_experts(down)
+        return k.capture(lambda: k.experts(x, *k.route(scores, 2, True), *matrices))
+
+    actual, expected = captured(kernels), captured(trial.reference)
+    for favour in 0, 100:  # even shares, then an idle expert and two full ones
+        scores.copy_(trial.activations(500, 3))[:, 0] -= favour
+        trial.close(actual(), expected())
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -245,6 +248,8 @@ def test_misuse_is_named(kernels):
     with pytest.raises(ValueError, match="share one format"):
         codes, one = torch.zeros(4, 16, dtype=torch.uint8), torch.ones(4, 1)
         kernels.pack_experts([DenseWeight(codes.float()), IntWeight(codes, one, one, 4, 16)])
+    with pytest.raises(MemoryError, match="refused"):
+        kernels.allocate_cache(2**50, HeadLayout(1, 1, 16, 1))
     with pytest.raises(ValueError, match="not float64"):
         CpuKernels(torch.float64)
     with pytest.raises(ValueError, match="at least one thread"):

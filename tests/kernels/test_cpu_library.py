@@ -67,6 +67,14 @@ def test_a_damaged_entry_is_replaced(compiles, tmp_path):
     assert len(compiles) == 2
 
 
+def test_an_entry_that_cannot_be_opened_is_passed_over(compiles, tmp_path):
+    image = library.fetch(UNIT)
+    (entry,) = tmp_path.rglob("*.bin")
+    entry.unlink()
+    entry.mkdir()
+    assert library.fetch(UNIT) == image
+
+
 def test_without_a_home_the_temporary_folder_serves(compiles, tmp_path):
     (tmp_path / "cache").touch()
     assert library.fetch(UNIT) == library.fetch(UNIT)
