@@ -93,7 +93,8 @@ class CpuKernels(Kernels[PackedMatrix, PackedMatrix, Tensor]):
     def allocate_cache(self, num_blocks: int, heads: HeadLayout) -> Tensor:
         count = num_blocks * heads.num_kv_heads * 2 * BLOCK_SIZE * heads.head_dim
         # Values are read a whole vector at a time, which may reach past the last of them.
-        return reserve((count + BLOCK_SIZE) * self.dtype.itemsize).view(self.dtype)[:count]
+        nbytes = (count + BLOCK_SIZE) * self.dtype.itemsize
+        return reserve(nbytes).view(self.dtype)[:count]
 
     def embed(self, token_ids: Tensor, table: PackedMatrix, first_id: int) -> Tensor:
         out = self._empty(len(token_ids), table.columns)

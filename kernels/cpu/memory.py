@@ -17,22 +17,27 @@ _ALIGNMENT = 128
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # named by Python only from 3.13
 
 
-def reserve(nbytes: int, *, huge_pages: bool = False) -> Tensor:
-    """Zeroed bytes that take no memory until they are touched."""
+def reserve(nbytes: int) -> Tensor:
+    """Zeroed bytes that take no memory until they are touched.
+
+    Huge pages spare a pass over weights or KV blocks most of its TLB misses.
+    """
+    huge_pages = nbytes >= _HUGE_PAGE
     slack = _HUGE_PAGE if huge_pages else 0
     try:
         pages = mmap.mmap(-1, nbytes + slack, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
     except OSError as error:
         raise MemoryError(f"The system refused {nbytes:,} bytes of memory: {error}") from error
-    with suppress(AttributeError, OSError):  # advice that only some systems take
-        pages.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+    if huge_pages:
+        with suppress(AttributeError, OSError):  # advice that only some systems take
+            pages.madvise(mmap.MADV_HUGEPAGE)
     data = torch.frombuffer(pages, dtype=torch.uint8)
     start = -data.data_ptr() % _HUGE_PAGE if huge_pages else 0
     return data[start : start + nbytes]
 
 
 class Slabs:
-    """Lays matrices end to end on huge pages, which spares a pass over them its TLB misses.
+    """Lays matrices end to end, so that small ones get huge pages too.
 
     A slab is returned to the system when the last matrix in it is dropped.
     """
@@ -42,9 +47,9 @@ class Slabs:
 
     def take(self, nbytes: int) -> Tensor:
         if nbytes > _SLAB_BYTES // 2:
-            return reserve(nbytes, huge_pages=True)
+            return reserve(nbytes)
         if nbytes > len(self._rest):
-            self._rest = reserve(_SLAB_BYTES, huge_pages=True)
+            self._rest = reserve(_SLAB_BYTES)
         taken = self._rest[:nbytes]
         self._rest = self._rest[nbytes + -nbytes % _ALIGNMENT :]
         return taken
@@ -68,7 +73,7 @@ class BufferPool:
         try:
             buffer = free.pop()
         except IndexError:
-            buffer = reserve(size, huge_pages=size >= _HUGE_PAGE)
+            buffer = reserve(size)
             self.buffers[buffer.data_ptr()] = buffer
         loan = buffer.numpy()  # a new object, which the tensor's storage alone keeps alive
         weakref.finalize(loan, free.append, buffer).atexit = False
