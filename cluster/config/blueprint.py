@@ -116,6 +116,11 @@ def _device(settings: Settings, selection: GpuSelection, inventory: Inventory) -
         return settings.device
     if selection.cards(inventory):
         return "cuda"
+    if inventory.unreachable:
+        raise PlacementError(
+            f"No GPU was found, but {', '.join(inventory.unreachable)} did not answer and may have "
+            "some. Check those hosts, or set `device` to cuda or cpu."
+        )
     if selection.only:
         raise ConfigError(
             "Ray was started without the GPUs that CUDA_VISIBLE_DEVICES names. Unset the "

@@ -118,4 +118,4 @@ def fewest_ranks(config: RunnerConfig, usable: Sequence[int], replicas: int = 1)
 
 
 def gib(count: int) -> str:
-    return f"{count / GIB:,.1f} GiB" if count >= GIB else f"{count / 2**20:.0f} MiB"
+    return f"{count / GIB:,.1f} GiB" if count >= GIB else f"{count / 2**20:,.1f} MiB"

@@ -81,7 +81,8 @@ def _explain(schema: type[BaseModel], fault: ErrorDetails, origin: Origin) -> st
     cause = fault.get("ctx", {}).get("error")
     if isinstance(cause, SettingError):
         return f"{origin((cause.setting,))}{cause.setting}: {cause}."
-    path, owner = (str(fault["loc"][0]),), schema
+    path: tuple[str, ...] = (str(fault["loc"][0]),)
+    owner = schema
     if len(fault["loc"]) > 1 and (block := _block(schema, path[0])):
         path, owner = (*path, str(fault["loc"][1])), block
     start = f"{origin(path)}{'.'.join(path)}"

@@ -16,7 +16,7 @@ import psutil
 import ray
 from ray._private import ray_constants
 from ray._private import utils as ray_utils
-from ray._raylet import AuthenticationTokenLoader
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 from ray.exceptions import AuthenticationError
 
 from shardwell.cluster.errors import DeploymentError

@@ -8,6 +8,7 @@ Usage: ``head OWNER_PID FOLDER``. It prints the address, then waits for SIGTERM 
 
 import contextlib
 import ctypes
+import importlib
 import os
 import select
 import shutil
@@ -25,7 +26,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _OBJECT_STORE_BYTES = 80 * 2**20  # Ray's minimum; tokens travel inline
 _OWNER_POLL_S = 0.2
 
-_RAY_CONFIG = {
+_RAY_CONFIG: dict[str, Any] = {
     "memory_monitor_refresh_ms": 0,  # it would kill workers on a host that is full by design
     "enable_worker_prestart": False,
     "prestart_worker_first_driver": False,
@@ -44,22 +45,22 @@ _NO_AGENT = '/bin/sh -c "read _"'
 
 
 def _start_ray(folder: str, agent_port: int) -> str:
-    from ray import _raylet
     from ray._private import node, parameter, services
     from ray._private.resource_and_label_spec import ResourceAndLabelSpec
 
+    native = importlib.import_module("ray._raylet")  # its type stubs lack these names
     start_process = services.start_ray_process
 
     def start_without_agents(command: list[str], *args: Any, **kwargs: Any) -> Any:
         flags = dict(argument.partition("=")[::2] for argument in command)
         if "--dashboard_agent_command" in flags:
             for name, port in (  # the raylet waits for its agents to say where they listen
-                (_raylet.METRICS_AGENT_PORT_NAME, -1),
-                (_raylet.METRICS_EXPORT_PORT_NAME, -1),
-                (_raylet.DASHBOARD_AGENT_LISTEN_PORT_NAME, -1),
-                (_raylet.RUNTIME_ENV_AGENT_PORT_NAME, agent_port),
+                (native.METRICS_AGENT_PORT_NAME, -1),
+                (native.METRICS_EXPORT_PORT_NAME, -1),
+                (native.DASHBOARD_AGENT_LISTEN_PORT_NAME, -1),
+                (native.RUNTIME_ENV_AGENT_PORT_NAME, agent_port),
             ):
-                _raylet.persist_port(flags["--session_dir"], flags["--node_id"], name, port)
+                native.persist_port(flags["--session_dir"], flags["--node_id"], name, port)
             command = [  # the last of a repeated flag counts
                 *command,
                 f"--dashboard_agent_command={_NO_AGENT}",
@@ -85,7 +86,7 @@ def _start_ray(folder: str, agent_port: int) -> str:
         object_store_memory=_OBJECT_STORE_BYTES,
         temp_dir=os.path.join(folder, "ray"),  # one level down, as Ray opens it to all users
         include_dashboard=False,
-        include_log_monitor=False,
+        include_log_monitor=False,  # type: ignore[arg-type]
         no_monitor=True,
         _system_config=dict(_RAY_CONFIG),
     )

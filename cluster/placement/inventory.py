@@ -16,16 +16,17 @@ from shardwell.cluster.placement.resources import Gpu, Host, Inventory, named
 
 __all__ = ["Gpu", "Host", "Inventory", "survey"]
 
-#: A host that says nothing for this long is left out.
+#: What a remote host gets for an answer while requests wait on it, and what any gets at most.
 ANSWER_TIMEOUT_S = 10
+LONGEST_TIMEOUT_S = 60
 
 
-async def survey(*, gpus: bool = True) -> Inventory:
-    """The live hosts, by name. ``gpus=False`` saves waking the GPU driver."""
+async def survey(*, gpus: bool = True, timeout_s: float = LONGEST_TIMEOUT_S) -> Inventory:
+    """The hosts that answer in time, by name. ``gpus=False`` saves waking the GPU driver."""
     nodes = [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
     nodes.sort(key=lambda node: (node["NodeManagerHostname"], node["NodeID"]))
     embedded = any(EMBEDDED_LABEL in node["Labels"] for node in nodes)
-    hosts = await asyncio.gather(*(_ask(node, gpus) for node in nodes))
+    hosts = await asyncio.gather(*(_ask(node, gpus, timeout_s) for node in nodes))
     silent = [node for node, host in zip(nodes, hosts, strict=True) if host is None]
     return Inventory(
         hosts=tuple(host for host in hosts if host is not None),
@@ -34,7 +35,7 @@ async def survey(*, gpus: bool = True) -> Inventory:
     )
 
 
-async def _ask(node: dict[str, Any], gpus: bool) -> Host | None:
+async def _ask(node: dict[str, Any], gpus: bool, timeout_s: float) -> Host | None:
     node_id = node["NodeID"]
     local = node_id == ray.get_runtime_context().get_node_id()
     declared = int(node["Resources"].get("GPU", 0)) if gpus else None
@@ -47,7 +48,7 @@ async def _ask(node: dict[str, Any], gpus: bool) -> Host | None:
             declared,
             local,
             # This host is there for certain, but a cold driver with many cards is slow.
-            timeout=ANSWER_TIMEOUT_S * (6 if local else 1),
+            timeout=LONGEST_TIMEOUT_S if local else timeout_s,
         )
     except (TimeoutError, RayError):
         return None

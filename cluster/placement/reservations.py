@@ -26,11 +26,12 @@ LAG_S = 0.25
 def create(node_id: str, resource: str) -> PlacementGroup:
     """Ask for one unit of ``resource`` on that node."""
     owner = ray.get_runtime_context().get_actor_id() or "job"
-    return ray.util.placement_group(
+    group: PlacementGroup = ray.util.placement_group(
         [{resource: 1}],
         name=f"{_PREFIX}:{owner}:{os.getpid()}:{secrets.token_hex(6)}",
         bundle_label_selector=[{"ray.io/node-id": node_id}],
     )
+    return group
 
 
 def is_held(group: PlacementGroup) -> bool:
@@ -76,7 +77,7 @@ def inside(group: PlacementGroup) -> PlacementGroupSchedulingStrategy:
 
 def unreserved() -> Mapping[str, Mapping[str, float]]:
     """Each live node's free resources, as of a moment ago."""
-    free: Mapping[str, Mapping[str, float]] = state.available_resources_per_node()
+    free: Mapping[str, Mapping[str, float]] = state.available_resources_per_node()  # type: ignore[no-untyped-call]
     return free
 
 

@@ -18,7 +18,7 @@ from shardwell.cluster.placement import reservations
 from shardwell.cluster.placement.demand import Demand, Place
 from shardwell.cluster.placement.errors import PlacementError
 from shardwell.cluster.placement.hosts import on_node
-from shardwell.cluster.placement.inventory import ANSWER_TIMEOUT_S, survey
+from shardwell.cluster.placement.inventory import ANSWER_TIMEOUT_S, LONGEST_TIMEOUT_S, survey
 from shardwell.cluster.placement.machine import read_gpus
 from shardwell.cluster.placement.resources import Gpu, Host, Inventory, named
 
@@ -76,10 +76,12 @@ class SeatPool:
         """
         deadline = time.monotonic() + timeout_s
         on_gpu = blueprint.runner.device == "cuda"
+        patience_s = ANSWER_TIMEOUT_S
         while True:
             async with self._turn:
                 reservations.remove_orphans()
-                inventory = await survey(gpus=on_gpu)
+                inventory = await survey(gpus=on_gpu, timeout_s=patience_s)
+                patience_s = min(2 * patience_s, LONGEST_TIMEOUT_S)  # a silent host may be busy
                 if on_gpu or not inventory.embedded:
                     await asyncio.sleep(max(0, self._settled_at - time.monotonic()))
                 demand = Demand(

@@ -1,6 +1,7 @@
 import json
 import pickle
 import re
+from dataclasses import replace
 
 import pytest
 import yaml
@@ -88,6 +89,10 @@ class TestWrongGpu:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
         hosts = cluster(host("head", 1, local=True), host("a", 1))
         assert allowed(solve(hosts, "tiny"), hosts) == [("a", 0)]
+
+    def test_a_silent_host_does_not_send_the_model_to_the_cpu(self, solve):
+        with pytest.raises(PlacementError, match="a did not answer"):
+            solve(replace(cluster(host("head")), unreachable=("a",)), "tiny")
 
     def test_a_gpu_that_ray_was_not_given_is_named(self, solve):
         with pytest.raises(ConfigError, match="Ray was started there with only GPU 1"):

@@ -100,13 +100,16 @@ def test_files_as_people_save_them(load, content):
 
 
 def test_flags_mean_what_the_file_does():
-    assert EXPECTED == from_flags(
-        *("Qwen/QwQ-32B", "--name", "qwq", "--gpus", "4,5,6,7", "-tp", "4"),
-        *("--max-model-len", "128K", "--gpu-memory-utilization", "0.85"),
-        "--rope-scaling={rope_type: yarn, factor: 4, original_max_position_embeddings: 32768}",
-        *("--lora-modules", "sql=org/sql", "--lora-modules", "Chat-v2=org/chat"),
-        *("--speculative-config", '{"method": "ngram", "num_speculative_tokens": 3}'),
-        *("--no-enable-prefix-caching", "--watchdog", '{"standby":1}'),
+    assert (
+        from_flags(
+            *("Qwen/QwQ-32B", "--name", "qwq", "--gpus", "4,5,6,7", "-tp", "4"),
+            *("--max-model-len", "128K", "--gpu-memory-utilization", "0.85"),
+            "--rope-scaling={rope_type: yarn, factor: 4, original_max_position_embeddings: 32768}",
+            *("--lora-modules", "sql=org/sql", "--lora-modules", "Chat-v2=org/chat"),
+            *("--speculative-config", '{"method": "ngram", "num_speculative_tokens": 3}'),
+            *("--no-enable-prefix-caching", "--watchdog", '{"standby":1}'),
+        )
+        == EXPECTED
     )
     assert from_flags("a/b", "--port", "0").model_fields_set == {"model", "port"}
 

@@ -1,0 +1,175 @@
+"""Seats on a real embedded Ray whose six GPUs exist only to NVML."""
+
+import asyncio
+import pickle
+import time
+
+import pytest
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from shardwell.cluster.config.blueprint import resolve
+from shardwell.cluster.config.settings import Settings
+from shardwell.cluster.placement.connection import lease
+from shardwell.cluster.placement.inventory import survey
+from shardwell.cluster.placement.seats import PlacementError, SeatPool
+from tests.support.gpus import FakeGpus
+from tests.support.shapes import model_folder
+
+
+@pytest.fixture(scope="module")
+def machine(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        gpus = FakeGpus(tmp_path_factory.mktemp("gpus"), 6).install(patch)
+        with patch.context() as during_start:
+            during_start.setenv("CUDA_VISIBLE_DEVICES", "0")  # must not bind later engines
+            held = lease()
+        yield gpus
+        held.release()
+
+
+@pytest.fixture
+def gpus(machine):
+    machine.reset()
+    yield machine
+    for group in live_groups():
+        ray.util.remove_placement_group(group)
+    deadline = time.monotonic() + 30
+    while ray.available_resources().get("GPU") != 6 and time.monotonic() < deadline:
+        time.sleep(0.02)
+
+
+@pytest.fixture
+def plan(gpus, tmp_path):
+    def plan(model="tiny", **keywords):
+        settings = Settings.from_keywords(model=model_folder(tmp_path, model), **keywords)
+        return resolve(settings, asyncio.run(survey()))
+
+    return plan
+
+
+def live_groups():
+    table = ray.util.placement_group_table().values()
+    return [
+        ray.util.get_placement_group(each["name"]) for each in table if each["state"] != "REMOVED"
+    ]
+
+
+def reserve(pool, blueprint, count=None, timeout_s=30, **options):
+    count = count or blueprint.tensor_parallel_size
+    return asyncio.run(pool.reserve(blueprint, 0, count, timeout_s=timeout_s, **options))
+
+
+def indices(seats):
+    return [seat.gpu.index for seat in seats]
+
+
+@ray.remote(num_cpus=0, num_gpus=1, max_calls=0)
+def rays_gpu():
+    return int(ray.get_gpu_ids()[0])
+
+
+def test_wrong_gpu_pins_hold_and_rays_accounting_agrees(plan, gpus):
+    seats = reserve(SeatPool(), plan(gpus=[5, 3]))
+    assert [seat.key for seat in seats] == [gpus.uuids[5], gpus.uuids[3]]
+    assert seats[0].device == f"GPU 5 ({gpus.uuids[5][:8]}…)"
+    assert len(live_groups()) == 2
+
+    others = ray.util.placement_group([{"GPU": 1}] * 4, name="another job")
+    got = [
+        ray.get(
+            rays_gpu.options(
+                scheduling_strategy=PlacementGroupSchedulingStrategy(others, n)
+            ).remote()
+        )
+        for n in range(4)
+    ]
+    assert sorted(got) == [0, 1, 2, 4]
+
+
+def test_wrong_gpu_a_pinned_deployment_waits_rather_than_strays(plan):
+    first = SeatPool()
+    (seat,) = reserve(first, plan(gpus=1))
+    with pytest.raises(PlacementError, match=r"(?s)1 short.*GPU 1 .*reserved by another Ray job"):
+        reserve(SeatPool(), plan(gpus=1), timeout_s=0)
+    assert live_groups() == [seat.group]
+
+    async def after_a_wait(blueprint):
+        asyncio.get_running_loop().call_later(0.5, first.release, seat)
+        return await SeatPool().reserve(blueprint, 0, 1, timeout_s=30)
+
+    assert indices(asyncio.run(after_a_wait(plan(gpus=1)))) == [1]
+
+
+def test_a_lost_gpu_is_replaced_by_the_spare_and_then_by_nothing(plan, gpus):
+    pool, blueprint = SeatPool(), plan(gpus=[0, 1, 3], tensor_parallel_size=2)
+    kept, lost = reserve(pool, blueprint)
+    gpus.lose(1)
+    assert [asyncio.run(pool.usable(seat)) for seat in (kept, lost)] == [True, False]
+    pool.release(lost)
+    (spare,) = reserve(pool, blueprint, 1, beside=[kept])
+    assert spare.gpu.index == 3
+    SeatPool().release(pickle.loads(pickle.dumps(spare)))
+    assert not asyncio.run(pool.usable(spare))
+    pool.release(spare)
+    with pytest.raises(PlacementError, match="set aside after faults"):  # long before the deadline
+        reserve(pool, blueprint, 1, beside=[kept], avoid=[spare.key], timeout_s=10**6)
+
+
+def test_out_of_memory_a_card_that_filled_up_meanwhile_is_passed_over_or_refused(plan, gpus):
+    pool, anywhere, pinned = SeatPool(), plan("Qwen/QwQ-32B"), plan("Qwen/QwQ-32B", gpus=[0, 5])
+    gpus.occupy(0, pid=99, gib=20)
+    seats = reserve(pool, anywhere)
+    assert indices(seats) == [1, 2]
+    assert pool.fits(anywhere, seats)
+    assert not pool.fits(anywhere, seats[:1]) and not pool.fits(anywhere, [])
+    with pytest.raises(PlacementError, match=r"pid 99 \(20\.0 GiB\)"):
+        reserve(pool, pinned, timeout_s=0)
+
+
+def test_a_cancelled_reservation_leaves_no_group(plan):
+    async def cancelled(blueprint):
+        task = asyncio.create_task(SeatPool().reserve(blueprint, 0, 1, timeout_s=30))
+        while not live_groups():
+            await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.wait([task])
+        return task.cancelled()
+
+    assert asyncio.run(cancelled(plan(gpus=5)))
+    assert not live_groups()
+
+
+@pytest.mark.parametrize("lifetime", ["detached", "non_detached"])
+def test_seats_end_with_their_controller(plan, lifetime):
+    @ray.remote(num_cpus=0)
+    class Controller:
+        async def reserve(self, blueprint):
+            return await SeatPool().reserve(blueprint, 0, 2, timeout_s=30)
+
+    controller = Controller.options(lifetime=lifetime).remote()
+    seats = ray.get(controller.reserve.remote(plan(device="cpu", tensor_parallel_size=2)))
+    assert [seat.device for seat in seats] == ["CPU", "CPU"] and seats[0].key != seats[1].key
+    lease().release()
+    assert len(live_groups()) == 2
+    ray.kill(controller)
+    lease().release()
+    assert not live_groups()
+
+
+def test_an_actor_sits_in_its_seat(plan):
+    @ray.remote
+    class Worker:
+        def group(self):
+            return ray.get_runtime_context().get_placement_group_id()
+
+    (seat,) = reserve(SeatPool(), plan(gpus=0))
+    worker = Worker.options(**seat.actor_options()).remote()
+    assert ray.get(worker.group.remote()) == seat.group.id.hex()
+
+
+def test_a_runtime_env_fails_its_task_and_not_the_ray(gpus):
+    answer = ray.remote(lambda: 42)
+    with pytest.raises(ray.exceptions.RuntimeEnvSetupError, match=r"Call ray\.init\(\) before"):
+        ray.get(answer.options(runtime_env={"env_vars": {"A": "b"}}).remote(), timeout=60)
+    assert ray.get(answer.remote()) == 42
