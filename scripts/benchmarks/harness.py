@@ -5,6 +5,7 @@ import json
 import os
 import platform
 import secrets
+import signal
 import socket
 import statistics
 import subprocess
@@ -38,6 +39,8 @@ class Server:
             self._env.pop(name, None)
 
     def __enter__(self) -> Self:
+        # SIGTERM must unwind as Ctrl-C does, or the server would outlive the script.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
         self._http = httpx.Client(base_url=self.url, trust_env=False, timeout=60)
         self._log = tempfile.NamedTemporaryFile(suffix=".log")
         self.started = time.perf_counter()
