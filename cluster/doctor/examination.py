@@ -11,7 +11,7 @@ import ray
 from ray.exceptions import RayError
 
 from shardwell.cluster.doctor import findings, trial
-from shardwell.cluster.doctor.facts import Facts, gather
+from shardwell.cluster.doctor.facts import Facts, RayNode, gather
 from shardwell.cluster.doctor.findings import Finding
 from shardwell.cluster.placement.hosts import on_node
 from shardwell.cluster.placement.resources import Gpu
@@ -52,14 +52,15 @@ async def examine(all_reduce: bool = True) -> AsyncIterator[Section]:
 
 
 def _this_machine(env: dict[str, str]) -> _Host:
-    return _Host(None, gather(None, None, env))
+    return _Host(None, gather(None, env))
 
 
 async def _visit(env: dict[str, str]) -> tuple[list[_Host], list[Finding]]:
     async def visit(node: dict[str, Any]) -> _Host | Finding:
-        arguments = node["NodeManagerAddress"], int(node["Resources"].get("GPU", 0)), env
+        num_gpus = int(node["Resources"].get("GPU", 0))
+        there = RayNode(node["NodeID"], node["NodeManagerAddress"], num_gpus)
         try:
-            facts = await on_node(node["NodeID"], gather, *arguments, timeout=_ANSWER_S)
+            facts = await on_node(there.id, gather, there, env, timeout=_ANSWER_S)
         except (TimeoutError, RayError) as error:
             why = str(error).strip().rpartition("\n")[2] or f"no answer in {_ANSWER_S} s"
             return Finding(

@@ -20,7 +20,15 @@ from shardwell.cluster.placement.machine import available_memory, read_gpus, usa
 from shardwell.cluster.placement.resources import Gpu
 
 _PACKAGES = ("shardwell", "ray", "torch", "triton", "numba", "transformers")
+_RAY_NICENESS = 15
 _FOLDERS = ("cluster", "workers", "parallel", "kernels")
+
+
+@dataclass(frozen=True)
+class RayNode:
+    id: str
+    address: str
+    num_gpus: int
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,7 @@ class Facts:
     driver_error: str | None  # why an installed driver does not work
     gpus: tuple[Gpu, ...]
     ray_gpus: int | None  # how many Ray was given; None outside a cluster
+    worker_niceness: int | None  # None if there is no raylet to ask
     holders: dict[int, str]  # who the pids on the GPUs are
     can_compile: bool  # a C compiler and Python's headers, with which Triton builds its launchers
     shared_memory_bytes: int  # free in /dev/shm
@@ -61,7 +70,7 @@ class Facts:
         return next((each for each in self.interfaces if self.address in each.addresses), None)
 
 
-def gather(address: str | None, ray_gpus: int | None, env: dict[str, str]) -> Facts:
+def gather(node: RayNode | None, env: dict[str, str]) -> Facts:
     """``env`` is what a deployment would forward from the caller."""
     gpus, (driver, driver_error) = read_gpus(), _driver()
     headers = Path(sysconfig.get_path("include"), "Python.h")
@@ -69,7 +78,7 @@ def gather(address: str | None, ray_gpus: int | None, env: dict[str, str]) -> Fa
     settings = {**os.environ, **env}
     return Facts(
         name=socket.gethostname(),
-        address=address,
+        address=node.address if node else None,
         cores=usable_cores(),
         memory_bytes=available_memory(),
         versions=_versions(),
@@ -77,7 +86,8 @@ def gather(address: str | None, ray_gpus: int | None, env: dict[str, str]) -> Fa
         driver=driver,
         driver_error=driver_error,
         gpus=gpus,
-        ray_gpus=ray_gpus,
+        ray_gpus=node.num_gpus if node else None,
+        worker_niceness=_worker_niceness(node.id) if node else None,
         holders={each.pid: _who(each.pid) for gpu in gpus for each in gpu.processes},
         can_compile=headers.exists() and any(map(shutil.which, compilers)),
         shared_memory_bytes=shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0,
@@ -125,6 +135,14 @@ def _driver() -> tuple[Driver | None, str | None]:
         return None, str(error)
     finally:
         pynvml.nvmlShutdown()
+
+
+def _worker_niceness(node_id: str) -> int | None:
+    for process in psutil.process_iter(["name"]):
+        with contextlib.suppress(psutil.Error, ValueError):
+            if process.info["name"] == "raylet" and f"--node_id={node_id}" in process.cmdline():
+                return int(process.environ().get("RAY_worker_niceness", _RAY_NICENESS))
+    return None
 
 
 def _who(pid: int) -> str:

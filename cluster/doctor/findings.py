@@ -29,6 +29,7 @@ def of_host(host: Facts, alone: bool) -> list[Finding]:
     return [
         Finding("ok", versions),
         Finding("ok", f"{host.cores} core(s), {gib(host.memory_bytes)} of memory available"),
+        *_priority(host),
         *_driver(host),
         *_gpus(host),
         _shared_memory(host),
@@ -72,6 +73,15 @@ def runs_cuda(host: Facts) -> bool:
     if host.driver is None or host.torch_cuda is None:
         return False
     return host.driver.cuda[0] >= int(host.torch_cuda.partition(".")[0])
+
+
+def _priority(host: Facts) -> Iterator[Finding]:
+    if (host.worker_niceness or 0) > 0:
+        yield Finding(
+            "warning",
+            f"Ray runs workers at nice {host.worker_niceness}, so any busy process stalls a rank",
+            "Start Ray here with RAY_worker_niceness=0 in its environment.",
+        )
 
 
 def _driver(host: Facts) -> Iterator[Finding]:
