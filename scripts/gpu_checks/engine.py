@@ -39,7 +39,7 @@ def _parity(model: SampleModel, config: RunnerConfig) -> str:
 
 class _WatchedEngine(LocalEngine):
     def launch(self, step: Step) -> PendingStep:
-        if not torch.cuda.is_initialized():
+        if self._layout.config.device == "cpu":
             return super().launch(step)
         torch.cuda.set_sync_debug_mode("error")
         try:

@@ -9,7 +9,7 @@ from pathlib import Path
 from gpu_checks.findings import Finding
 from gpu_checks.rig import Rig
 
-DRILL = Path(__file__).parents[1] / "drills" / "poison.py"
+DRILL = Path(__file__).with_name("poison_drill.py")
 NAME = "recovery from a poisoned context"
 
 

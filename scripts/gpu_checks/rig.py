@@ -33,7 +33,7 @@ class Rig:
 
     def release(self) -> None:
         """Give back what the last check held. Raises if it poisoned the device."""
-        if not self.tiny:
+        if not self.tiny and torch.cuda.is_available():
             gc.collect()
             torch.cuda.synchronize()
             torch.cuda.empty_cache()

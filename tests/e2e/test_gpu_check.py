@@ -42,3 +42,10 @@ def test_a_section_that_runs_out_of_time_does_not_stop_the_next(monkeypatch):
         ("engine", "failed"),
         ("poison", "skipped"),
     ]
+
+
+def test_the_poison_section_names_a_drill_that_exists(monkeypatch):
+    monkeypatch.syspath_prepend(SCRIPTS)
+    from gpu_checks import poison
+
+    assert poison.DRILL.is_file()
