@@ -159,6 +159,7 @@ def _tidy(text: str) -> str:
         indent = len(line) - len(line.lstrip(" "))
         if block_indent is None or (line.strip() and indent <= block_indent):
             line = line.replace("\ufeff", "").replace("\u200b", "").rstrip()
+            line = re.sub(r"^```\w*$", "", line)  # copied with its Markdown fence
             line = re.sub(r"^[ \xa0]+", lambda space: " " * len(space[0]), line)
             line = re.sub(r"^( *[\w.-]+):[\t\xa0][\t\xa0 ]*", r"\1: ", line)
             line = re.sub(r"\t+ *#", " #", line)

@@ -15,6 +15,7 @@ import shutil
 import signal
 import socket
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import psutil
@@ -44,14 +45,11 @@ _RAY_CONFIG: dict[str, Any] = {
 _NO_AGENT = '/bin/sh -c "read _"'
 
 
-def _start_ray(folder: str, agent_port: int) -> str:
-    from ray._private import node, parameter, services
-    from ray._private.resource_and_label_spec import ResourceAndLabelSpec
-
+def without_agents(start_process: Callable[..., Any], agent_port: int) -> Callable[..., Any]:
+    """Wrap Ray's launcher so that a raylet starts no agents and no idle workers."""
     native = importlib.import_module("ray._raylet")  # its type stubs lack these names
-    start_process = services.start_ray_process
 
-    def start_without_agents(command: list[str], *args: Any, **kwargs: Any) -> Any:
+    def start(command: list[str], *args: Any, **kwargs: Any) -> Any:
         flags = dict(argument.partition("=")[::2] for argument in command)
         if "--dashboard_agent_command" in flags:
             for name, port in (  # the raylet waits for its agents to say where they listen
@@ -69,8 +67,15 @@ def _start_ray(folder: str, agent_port: int) -> str:
             ]
         return start_process(command, *args, **kwargs)
 
+    return start
+
+
+def _start_ray(folder: str, agent_port: int) -> str:
+    from ray._private import node, parameter, services
+    from ray._private.resource_and_label_spec import ResourceAndLabelSpec
+
     for owner, name, replacement in (
-        (services, "start_ray_process", start_without_agents),
+        (services, "start_ray_process", without_agents(services.start_ray_process, agent_port)),
         (node.Node, "start_api_server", lambda *args, **kwargs: None),
         # Looking for TPUs can query the cloud's metadata service too.
         (ResourceAndLabelSpec, "_get_current_node_accelerator", lambda *args: (None, 0)),

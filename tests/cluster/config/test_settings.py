@@ -81,6 +81,7 @@ def from_flags(*arguments):
         FORMAT_1.replace("\n", "\r"),
         ("# café\n" + FORMAT_1).encode("cp1252"),
         f"---\n{FORMAT_1}---\n",
+        f"```yaml\n{FORMAT_1}```\n",
         FORMAT_1.replace("tensor_parallel_size", "tensor-parallel-size"),
         FORMAT_1.replace("[4, 5, 6, 7]", "4,5,6,7"),
         FORMAT_1.replace("[4, 5, 6, 7]", "4-7"),

@@ -3,10 +3,12 @@
 import asyncio
 import secrets
 import shutil
+import socket
 import tempfile
 
 import pytest
 import ray
+from ray._private import services
 from ray._private.node import Node
 from ray._raylet import AuthenticationTokenLoader
 from ray.cluster_utils import Cluster
@@ -14,6 +16,7 @@ from ray.cluster_utils import Cluster
 from shardwell.cluster.config.blueprint import resolve
 from shardwell.cluster.config.settings import Settings
 from shardwell.cluster.placement.connection import lease
+from shardwell.cluster.placement.head import without_agents
 from shardwell.cluster.placement.inventory import survey
 from shardwell.cluster.placement.seats import PlacementError, SeatPool
 from tests.support.gpus import FakeGpus
@@ -26,7 +29,11 @@ def shared(tmp_path_factory):
     near, far = FakeGpus(folder, 1, host="near"), FakeGpus(folder, 6, host="far")
     temp = tempfile.mkdtemp(dir="/tmp")  # short enough for Ray's sockets
     small = {"num_cpus": 1, "object_store_memory": 80 * 2**20, "include_log_monitor": False}
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, socket.socket() as no_agent:
+        no_agent.bind(("127.0.0.1", 0))
+        launcher = without_agents(services.start_ray_process, no_agent.getsockname()[1])
+        patch.setattr(services, "start_ray_process", launcher)  # they take seconds to start
+        patch.setenv("RAY_enable_pipe_based_agent_to_parent_health_check", "1")
         patch.setattr(Node, "start_api_server", lambda *args, **kwargs: None)  # it calls out
         patch.setattr(ray._private.utils, "set_sigterm_handler", lambda handler: None)
         patch.setenv("RAY_TMPDIR", temp)
