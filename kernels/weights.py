@@ -38,7 +38,7 @@ class IntWeight:
 
     def dequantize(self) -> Tensor:
         """The float32 ``[out, columns]`` matrix, in the order of ``codes``."""
-        grouped = self.codes.unflatten(1, (-1, self.group_size)).float()
+        grouped = self.codes.reshape(len(self.codes), -1, self.group_size).float()
         return ((grouped - self.zeros[..., None]) * self.scales[..., None].float()).flatten(1)
 
 
@@ -53,7 +53,9 @@ class Fp8Weight:
 
     def dequantize(self) -> Tensor:
         values = self.codes.view(torch.float8_e4m3fn).float()
-        return (values.unflatten(1, (-1, self.group_size)) * self.scales[..., None]).flatten(1)
+        return (values.reshape(len(values), -1, self.group_size) * self.scales[..., None]).flatten(
+            1
+        )
 
 
 Weight = DenseWeight | IntWeight | Fp8Weight

@@ -11,7 +11,7 @@ from streams import Stream, client, request
 
 CLIENTS = 24
 PROMPT_WORDS = [10, 10, 10, 100, 100, 400, 2000]
-HOG = "import sys, time\nend = time.monotonic() + float(sys.argv[1])\nwhile time.monotonic() < end: pass"
+HOG = "import time\nwhile time.monotonic() < {}: pass"  # ends by itself, whatever becomes of us
 
 
 def main() -> None:
@@ -31,7 +31,7 @@ def main() -> None:
                 count += 1
             return count
 
-        hog = [sys.executable, "-c", HOG, str(seconds)]
+        hog = [sys.executable, "-c", HOG.format(deadline)]
         hogs = [subprocess.Popen(hog) for _ in range(options.cores)]
         try:
             with ThreadPoolExecutor(CLIENTS) as pool:

@@ -9,7 +9,7 @@ from typing import Any
 
 import httpx
 
-_WORDS = ["the", "a", "river", "town", "engine", "letter", "winter", "found", "carried", "slowly", "under", "every", "small", "old"]
+_WORDS = ["the", "river", "town", "engine", "letter", "found", "slowly", "under", "every", "old"]
 
 
 def request(number: int, words: int = 12, max_tokens: int = 96) -> dict[str, Any]:
