@@ -12,6 +12,7 @@ from shardwell.cluster.text.validation import invalid
 Schema = dict[str, Any]
 
 _NO_ARGUMENTS: Schema = {"type": "object", "additionalProperties": False}
+_PLAIN_OBJECT = {"type", "title", "description", "properties", "required", "$defs", "definitions"}
 _DATA_KEYWORDS = ("const", "enum", "default", "examples")
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 
@@ -34,7 +35,7 @@ def call_schema(functions: Sequence[Function], arguments_key: str) -> Schema:
     options = []
     for function in functions:
         given = read_schema(function.parameters or _NO_ARGUMENTS, "tools")
-        arguments = _moved({"type": "object"} | given, f"#/properties/{arguments_key}")
+        arguments = _moved(_closed(given), f"#/properties/{arguments_key}")
         options.append(
             {
                 "type": "object",
@@ -44,6 +45,18 @@ def call_schema(functions: Sequence[Function], arguments_key: str) -> Schema:
             }
         )
     return any_of(options)
+
+
+def _closed(parameters: Schema) -> Schema:
+    """Forbids undeclared arguments where that is safe: models invent them, and functions fail."""
+    declared, required = parameters.get("properties"), parameters.get("required", [])
+    closable = (
+        isinstance(declared, dict)
+        and isinstance(required, list)
+        and all(isinstance(name, str) and name in declared for name in required)
+        and parameters.keys() <= _PLAIN_OBJECT
+    )
+    return (_NO_ARGUMENTS if closable else {"type": "object"}) | parameters
 
 
 def any_of(schemas: Sequence[Schema]) -> Schema:

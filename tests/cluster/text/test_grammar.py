@@ -23,6 +23,10 @@ TOOLS = {"tools": [WEATHER, CLOCK]}
 STRICT = {"tools": [{"function": WEATHER["function"] | {"strict": True}}]}
 
 
+def tool(name, parameters):
+    return {"function": {"name": name, "parameters": parameters}}
+
+
 def hermes(name, **arguments):
     body = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
     return f"<tool_call>\n{body}\n</tool_call>"
@@ -69,6 +73,13 @@ CASES = {
         TOOLS | {"tool_choice": "required", "parallel_tool_calls": False},
         [f"Hm\n</think>\n\n{NOW}"],
         [f"Hm\n</think>\n\n{NOW}\n{NOW}"],
+    ),
+    "undeclared arguments": (
+        QWEN,
+        None,
+        {"tools": [tool("a", AGE), tool("b", {"type": "object"})], "tool_choice": "required"},
+        [hermes("a", age=3), hermes("b", size=4)],
+        [hermes("a", age=3, size=4)],
     ),
     "named": (QWEN, None, TOOLS | {"tool_choice": CLOCK}, [NOW], [OSLO]),
     "strict": (QWEN, None, STRICT, ["Hi", f"Let me see.\n{OSLO}\n{OSLO}"], [f"So.\n{PARIS}"]),
