@@ -50,9 +50,9 @@ def tasks() -> list[dict[str, Any]]:
     ]
 
 
-def evaluate(model: str, **model_args: Any) -> Any:
+def evaluate(backend: str, **model_args: Any) -> Any:
     return lm_eval.simple_evaluate(
-        model=model,
+        model=backend,
         model_args=model_args,
         tasks=tasks(),
         task_manager=TaskManager(include_defaults=False),
