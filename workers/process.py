@@ -35,6 +35,7 @@ def settle(env: Mapping[str, str]) -> Identity:
     os.environ.update(env)
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     pid = os.getpid()
+    assert global_worker.node
     log = Path(global_worker.node.get_logs_dir_path(), f"shardwell-{pid}-{time.time_ns()}.log")
     with log.open("ab") as file:
         os.dup2(file.fileno(), 1)

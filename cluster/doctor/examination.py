@@ -71,7 +71,7 @@ async def _visit(env: dict[str, str]) -> tuple[list[_Host], list[Finding]]:
             )
         return _Host(node["NodeID"], facts)
 
-    nodes = sorted(ray.nodes(), key=lambda node: node["NodeManagerHostname"])  # type: ignore[no-untyped-call]
+    nodes = sorted(ray.nodes(), key=lambda node: node["NodeManagerHostname"])
     alive = [node for node in nodes if node["Alive"]]
     visits = await asyncio.gather(*map(visit, alive))
     absent = [each for each in visits if isinstance(each, Finding)]

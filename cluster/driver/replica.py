@@ -58,7 +58,7 @@ class Replica:
         self.crew = Crew(blueprint, self.sound, self.changed.set)
         self.adapters: Sequence[Adapter] = blueprint.adapters
         self.adapter_error: str | None = None
-        self._proven_adapters = self.adapters
+        self._proven_adapters: Sequence[Adapter] = self.adapters
         self._me = me
         self._reseat = reseat
         self._limits = blueprint.settings.watchdog
@@ -96,7 +96,8 @@ class Replica:
 
     async def _until_alarm(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
-        await asyncio.wait([task, self._alarm], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [task, self._alarm]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if task.done():
             task.result()
         if self._alarm.done():
@@ -297,7 +298,11 @@ class Replica:
     def _scheduler_config(self, num_blocks: int | None) -> SchedulerConfig:
         """Until the cache is measured, requests queue as if it held one of any length."""
         runner, settings = self.blueprint.runner, self.blueprint.settings
-        lookup = settings.speculative_config
+        speculation = None
+        if lookup := settings.speculative_config:
+            speculation = Speculation(
+                lookup.num_speculative_tokens, lookup.prompt_lookup_min, lookup.prompt_lookup_max
+            )
         return SchedulerConfig(
             num_blocks=num_blocks or runner.max_model_len // BLOCK_SIZE + 2,
             max_model_len=runner.max_model_len,
@@ -305,10 +310,7 @@ class Replica:
             max_num_batched_tokens=runner.max_num_batched_tokens,
             prefix_caching=settings.enable_prefix_caching,
             unscaled_window=runner.spec.rope.original_window if runner.rope_when_needed else 0,
-            speculation=lookup
-            and Speculation(
-                lookup.num_speculative_tokens, lookup.prompt_lookup_min, lookup.prompt_lookup_max
-            ),
+            speculation=speculation,
         )
 
 

@@ -23,7 +23,7 @@ LONGEST_TIMEOUT_S = 60
 
 async def survey(*, gpus: bool = True, timeout_s: float = LONGEST_TIMEOUT_S) -> Inventory:
     """The hosts that answer in time, by name. ``gpus=False`` saves waking the GPU driver."""
-    nodes = [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+    nodes = [node for node in ray.nodes() if node["Alive"]]
     nodes.sort(key=lambda node: (node["NodeManagerHostname"], node["NodeID"]))
     embedded = any(EMBEDDED_LABEL in node["Labels"] for node in nodes)
     hosts = await asyncio.gather(*(_ask(node, gpus, timeout_s) for node in nodes))

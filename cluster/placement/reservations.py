@@ -77,7 +77,7 @@ def inside(group: PlacementGroup) -> PlacementGroupSchedulingStrategy:
 
 def unreserved() -> Mapping[str, Mapping[str, float]]:
     """Each live node's free resources, as of a moment ago."""
-    free: Mapping[str, Mapping[str, float]] = state.available_resources_per_node()  # type: ignore[no-untyped-call]
+    free: Mapping[str, Mapping[str, float]] = state.available_resources_per_node()
     return free
 
 

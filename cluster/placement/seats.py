@@ -128,7 +128,7 @@ class SeatPool:
 
     async def usable(self, seat: Seat) -> bool:
         """Whether the seat is still reserved, its host answers and its GPU is there."""
-        alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}  # type: ignore[no-untyped-call]
+        alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
         if seat.node_id not in alive or not reservations.is_held(seat.group):
             return False
         try:

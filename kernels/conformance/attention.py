@@ -52,7 +52,7 @@ def attend(trial: Trial, scene: Scene) -> None:
     counts = [-(-length // BLOCK_SIZE) for _, length in scene.sequences]
     blocks = torch.randperm(sum(counts), generator=trial.generator)
     tables = torch.full((len(counts), max(counts) + 1), 2**26)  # stale entries lead nowhere
-    for row, owned in enumerate(blocks.split(counts)):  # type: ignore[no-untyped-call]
+    for row, owned in enumerate(blocks.split(counts)):
         tables[-1 - row, : len(owned)] = owned
     rows = range(len(counts) - 1, -1, -1)
 

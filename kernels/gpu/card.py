@@ -19,7 +19,7 @@ class Card:
         return cls(
             10 * found.major + found.minor,
             found.multi_processor_count,
-            found.shared_memory_per_block_optin,
+            found.shared_memory_per_block_optin,  # type: ignore[attr-defined]
         )
 
     @property

@@ -57,7 +57,7 @@ class Recorder:
     """Captures passes into one memory pool. Capture the largest first: the rest then fit in it."""
 
     def __init__(self) -> None:
-        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.Stream()
         self._live: weakref.WeakSet[Replay[Any]] = weakref.WeakSet()
 
     def capture(self, run: Callable[[], Output]) -> Replay[Output]:

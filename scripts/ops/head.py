@@ -25,7 +25,7 @@ def wait(timeout_s: float) -> None:
     wanted = 1 + sum(kind.get("min_workers", 0) for kind in kinds)
     deadline, said = time.monotonic() + timeout_s, 0
     while True:
-        nodes = ray.nodes()  # type: ignore[no-untyped-call]
+        nodes = ray.nodes()
         joined = {node["NodeManagerAddress"] for node in nodes if node["Alive"]}
         if len(joined) != said:
             said = len(joined)

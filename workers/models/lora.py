@@ -76,7 +76,7 @@ def _cut(cuts: Sequence[Cut], files: AdapterFiles, store: TensorStore) -> Pair |
         downs.append(take(store.view(lora.a, None), parts[0].columns, 1).float())
         up = store.view(lora.b, None)
         ups.append(torch.cat([take(up, part.rows) for part in parts]).float() * lora.scaling)
-    return torch.cat(downs), torch.block_diag(*ups)  # type: ignore[no-untyped-call]
+    return torch.cat(downs), torch.block_diag(*ups)
 
 
 def _bank(

@@ -82,12 +82,12 @@ class PendingStep:
         self._group = group
         self._done: torch.cuda.Event | None = None
         if device.type == "cuda":
-            self._done = torch.cuda.Event()  # type: ignore[no-untyped-call]
+            self._done = torch.cuda.Event()
             self._done.record(torch.cuda.current_stream(device))
 
     def ready(self) -> bool:
         """Whether ``result`` would return without waiting."""
-        return self._done is None or self._done.query()  # type: ignore[no-untyped-call]
+        return self._done is None or self._done.query()
 
     def result(self) -> StepResult:
         """Wait for the device. Raises ``GroupError`` if an abort may have cut the step short."""
