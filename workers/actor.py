@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 
 PULSE_S = 0.5
 
+_COMPILERS = ("shardwell.kernels.cpu.library", "triton.compiler.", "triton.runtime.build")
+
 FaultKind = Literal[
     "exited",
     "frozen",
@@ -256,8 +258,7 @@ class Worker:
         """A kernel's first use can take a minute, which must not pass for a hang."""
         frame = sys._current_frames().get(self._thread_id)
         while frame is not None:
-            module = frame.f_globals.get("__name__", "")
-            if module.startswith(("numba.core.", "triton.compiler.", "triton.runtime.build")):
+            if frame.f_globals.get("__name__", "").startswith(_COMPILERS):
                 return True
             frame = frame.f_back
         return False
