@@ -73,12 +73,11 @@ class Controller:
         self._memo_key = f"controller/{context.get_actor_id()}".encode()
         self._memo = b""
         self._port: int | None = None
-        if context.was_current_actor_reconstructed:
-            self._recall()
+        self._recall()
         self._main = asyncio.ensure_future(self._run())
 
     def _recall(self) -> None:
-        """Ray has restarted this actor, and all that it kept died with it. Start them afresh."""
+        """If Ray has restarted this actor, go on with the latest settings, not the first."""
         if memo := internal_kv._internal_kv_get(self._memo_key, namespace=NAMESPACE):
             self._fleet.blueprint, self._port = pickle.loads(memo)
 

@@ -1,0 +1,185 @@
+"""Real faults in real processes. Each must cost a pause, and change no token."""
+
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from shardwell import LLM, GenerationError, SamplingParams, StructuredOutputsParams
+from tests.support import sabotage
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.served import alive, shardwell, until
+
+WATCHDOG = {
+    "heartbeat_timeout_s": 2,
+    "step_timeout_s": 2,
+    "rejoin_timeout_s": 2,
+    "max_restarts": 100,
+    "max_device_faults": 100,
+}
+LONG = {"max_tokens": 60, "ignore_eos": True}
+WORK = [
+    ("greedy", SamplingParams(temperature=0, **LONG)),
+    ("seeded", SamplingParams(temperature=1, top_p=0.9, seed=1, logprobs=2, **LONG)),
+    ("penalised", SamplingParams(seed=2, frequency_penalty=1, repetition_penalty=1.3, **LONG)),
+    (
+        "grammar, with a stop string that the fault splits",
+        SamplingParams(
+            seed=3,
+            max_tokens=90,
+            stop="0123456789" * 3,
+            structured_outputs=StructuredOutputsParams(regex="[A-Z]{4}(0123456789){4}"),
+        ),
+    ),
+    ("a prompt that is still being prefilled. " * 24, SamplingParams(temperature=0, **LONG)),
+]
+MIDWAY = sabotage.at_step(15)
+
+
+def run(llm):
+    results = llm.generate(*zip(*WORK, strict=True), use_tqdm=False)
+    return [(r.outputs[0].token_ids, r.outputs[0].text, r.outputs[0].stop_reason) for r in results]
+
+
+def pids(llm):
+    return [worker.pid for worker in llm.status().replicas[0].workers]
+
+
+def ready(llm):
+    return llm.status().state == "ready"
+
+
+@pytest.fixture(scope="module")
+def llm():
+    settings = {"max_num_batched_tokens": 32, "enable_prefix_caching": False, "watchdog": WATCHDOG}
+    with LLM(tiny_checkpoint(), device="cpu", tensor_parallel_size=2, port=0, **settings) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="module")
+def undisturbed(llm):
+    answers = run(llm)
+    assert answers[3][2] == "0123456789" * 3
+    return answers
+
+
+@pytest.mark.parametrize(
+    ("action", "rank", "kind"),
+    [
+        (sabotage.kill, 0, "exited"),
+        (sabotage.freeze, 1, "frozen"),
+        (sabotage.hang, 1, "stuck"),
+        (sabotage.raise_bug, 1, "error"),
+        (sabotage.raise_cuda_error, 0, "device_error"),
+    ],
+)
+def test_guilty_rank_is_replaced_and_requests_resume(llm, undisturbed, action, rank, kind):
+    before = pids(llm)
+    sabotage.arm(llm, rank, action, MIDWAY)
+    assert run(llm) == undisturbed
+    after, incident = pids(llm), llm.status().incidents[-1]
+    assert after[1 - rank] == before[1 - rank]
+    assert after[rank] != before[rank] and not alive(before[rank])
+    assert (incident.rank, incident.kind, incident.device) == (rank, kind, "CPU")
+    assert incident.requests_resumed == len(WORK) and incident.duration_s > 0
+    assert incident.action == f"replaced rank {rank}"
+    assert ("last words" in incident.log) == (action is sabotage.raise_bug)
+
+
+def test_out_of_memory_shrinks_the_budget_and_keeps_the_process(llm, undisturbed):
+    before = pids(llm)
+    sabotage.arm(llm, 1, sabotage.run_out_of_memory, MIDWAY)
+    assert run(llm) == undisturbed
+    status = llm.status()
+    assert pids(llm) == before and status.replicas[0].load.token_budget == 16
+    assert status.incidents[-1].kind == "out_of_memory"
+
+
+def test_a_slow_step_is_waited_for_when_the_pace_has_been_slow(llm):
+    before = llm.status().incident_counts
+    delays = {1: 1, 2: 4}  # the second is twice step_timeout_s
+    sabotage.arm(llm, 0, lambda: None, lambda step, n: time.sleep(delays.get(n, 0)) or n > 2)
+    llm.generate("slow", SamplingParams(max_tokens=3, ignore_eos=True), use_tqdm=False)
+    assert llm.status().incident_counts == before
+
+
+def test_faults_when_idle_and_during_the_recovery(llm, undisturbed):
+    url, (survivor, first) = llm.status().endpoint, pids(llm)
+    generated = llm.status().counters.generation_tokens
+    os.kill(first, signal.SIGKILL)
+    (second,) = until(lambda: set(pids(llm)) - {survivor, first})
+    os.kill(second, signal.SIGSTOP)
+    assert llm.status().state == "recovering"
+    assert [httpx.get(url + path).status_code for path in ("/health", "/live")] == [503, 200]
+    assert run(llm) == undisturbed  # these queued meanwhile
+    status = llm.status()
+    assert [incident.kind for incident in status.incidents[-2:]] == ["exited", "frozen"]
+    assert pids(llm)[0] == survivor and not alive(second)
+    assert status.counters.generation_tokens > generated
+    assert httpx.get(url + "/health").status_code == 200
+    assert 'kind="frozen"' in httpx.get(url + "/metrics").text
+
+
+def test_operator_restarts_one_rank(llm):
+    before = pids(llm)
+    done = shardwell("restart", llm.status().name, "--rank", 1)
+    assert done.returncode == 0, done.stderr
+    assert pids(llm)[0] == before[0] and not alive(before[1])
+    assert llm.status().incidents[-1].kind == "restart"
+
+
+def test_a_request_that_keeps_killing_workers_fails_alone(llm, undisturbed):
+    def poisoned(step, seen):
+        return any(admission.sampling.seed == 666 for admission in step.admissions)
+
+    disarm = sabotage.arm_for_good(llm, 1, sabotage.raise_cuda_error, poisoned)
+    prompts, params = zip(*WORK[:3], strict=True)
+    results = llm.generate(
+        ["poison", *prompts], [SamplingParams(seed=666), *params], raise_on_error=False
+    )
+    disarm()
+    error = results[0].outputs[0].error
+    assert isinstance(error, GenerationError) and "illegal memory access" in str(error)
+    assert [r.outputs[0].token_ids for r in results[1:]] == [ids for ids, _, _ in undisturbed[:3]]
+
+
+def test_a_dead_gateway_comes_back_on_its_port(llm):
+    before = llm.status()
+    os.kill(before.gateway.pid, signal.SIGKILL)
+    after = until(lambda: (s := llm.status()).gateway not in (None, before.gateway) and s)
+    assert after.endpoint == before.endpoint and after.incidents[-1].kind == "gateway_exited"
+    until(lambda: httpx.get(before.endpoint + "/health").status_code == 200)
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+def test_handle_and_gateway_survive_their_driver(llm, undisturbed, fault):
+    before, workers = llm.status(), pids(llm)
+    driver = before.replicas[0].driver.pid
+    body = {"model": before.model, "prompt": "greedy", "temperature": 0, **LONG}
+    sabotage.arm(llm, 0, lambda: os.kill(driver, fault), sabotage.at_step(25))
+    sabotage.slow_down(llm, 0.02)
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(
+            httpx.post, before.endpoint + "/v1/completions", json=body, timeout=200
+        )
+        until(lambda: llm.status().replicas[0].load.running)
+        assert run(llm) == undisturbed
+    assert answer.result().json()["choices"][0]["text"] == undisturbed[0][1]
+    after = llm.status()
+    assert after.incidents[-1].kind.startswith("driver_")
+    assert not any(map(alive, [driver, *workers]))
+    assert after.counters.generation_tokens > before.counters.generation_tokens
+
+
+def test_handle_survives_the_controller(llm, undisturbed):
+    before = llm.status()
+    controller = llm._deployment._ask("identify").pid
+    sabotage.arm(llm, 0, lambda: os.kill(controller, signal.SIGKILL), MIDWAY)
+    sabotage.slow_down(llm, 0.05)
+    assert run(llm) == undisturbed
+    until(lambda: ready(llm))
+    assert llm.status().endpoint == before.endpoint
+    assert not any(alive(worker.pid) for worker in before.replicas[0].workers)

@@ -1,0 +1,179 @@
+"""A detached deployment of two replicas: deploying, failing over, restarting and updating it."""
+
+import shutil
+import threading
+from contextlib import contextmanager
+
+import httpx
+import pytest
+import ray
+import yaml
+
+from shardwell import DeploymentError, SamplingParams, ShardwellError, connect
+from shardwell.cluster.placement.connection import lease
+from tests.support import sabotage
+from tests.support.adapters import tiny_adapter
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.served import alive, shardwell, until
+
+NAME = "rollout"
+PARAMS = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def address():
+    held = lease()
+    yield held.address
+    held.release()
+
+
+@pytest.fixture(scope="module")
+def deploy(address, tmp_path_factory):
+    file = tmp_path_factory.mktemp("deploy") / "deployment.yaml"
+    base = {"name": NAME, "served_model_name": "m", "device": "cpu", "replicas": 2, "port": 0}
+
+    def deploy(model, **changes):
+        file.write_text(yaml.safe_dump(base | {"model": str(model)} | changes))
+        return shardwell("deploy", file, "--address", address)
+
+    return deploy
+
+
+@pytest.fixture(scope="module")
+def broken(tmp_path_factory):
+    folder = shutil.copytree(tiny_checkpoint(), tmp_path_factory.mktemp("broken") / "model")
+    weights = folder / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-1000])
+    return folder
+
+
+@pytest.fixture(scope="module")
+def handle(deploy, address, broken):
+    failed = deploy(broken, replicas=1)
+    assert failed.returncode == 1 and "Traceback" not in failed.stderr
+    assert "truncated" in failed.stderr or "cut short" in failed.stderr
+    assert ray.util.list_named_actors(all_namespaces=True) == []
+    until(lambda: ray.available_resources()["CPU"] == ray.cluster_resources()["CPU"])
+    done = deploy(tiny_checkpoint())
+    assert done.returncode == 0, done.stderr
+    with connect(NAME, address) as handle:
+        yield handle
+        pids = processes(handle)
+    assert all(map(alive, pids))  # closing a handle leaves the deployment alone
+    assert shardwell("stop", NAME, "--address", address).returncode == 0
+    assert not any(map(alive, pids))
+    with pytest.raises(DeploymentError, match="no deployment named 'rollout'"):
+        connect(NAME, address)
+
+
+def processes(handle):
+    replicas = handle.status().replicas
+    return [process.pid for replica in replicas for process in (replica.driver, *replica.workers)]
+
+
+def answer(handle, prompt="Hello", **options):
+    return handle.generate(prompt, PARAMS, use_tqdm=False, **options)[0].outputs[0].text
+
+
+@contextmanager
+def load(handle):
+    """Requests through the gateway all the while. Yields the answers; any failure shows as one."""
+    url, answers, stop = handle.status().endpoint + "/v1/completions", set(), threading.Event()
+    body = {"model": "m", "prompt": "Hello", "temperature": 0, "max_tokens": 40, "ignore_eos": True}
+
+    def ask():
+        while not stop.wait(0.05):
+            try:
+                answers.add(httpx.post(url, json=body, timeout=200).json()["choices"][0]["text"])
+            except Exception as error:
+                answers.add(repr(error))
+
+    threads = [threading.Thread(target=ask) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    try:
+        yield answers
+    finally:
+        stop.set()
+        for thread in threads:
+            thread.join()
+
+
+def test_deploying_the_same_file_again_changes_nothing(handle, deploy):
+    before = processes(handle)
+    assert deploy(tiny_checkpoint()).returncode == 0
+    assert processes(handle) == before
+
+
+def test_a_stream_moves_to_the_other_replica_without_waiting_for_the_recovery(handle):
+    expected = answer(handle)
+    sabotage.arm(handle, 0, sabotage.kill, sabotage.at_step(10), replica=0)
+    assert answer(handle) == expected
+    status = handle.status()
+    assert [replica.state for replica in status.replicas] == ["recovering", "ready"]
+    assert status.state == "degraded" and httpx.get(status.endpoint + "/health").status_code == 200
+    until(lambda: handle.status().state == "ready")
+
+
+def test_requests_that_share_a_prefix_meet_on_one_replica(handle):
+    prompts = [f"{topic} " * 40 for topic in ("ships", "trains")]
+    handle.generate(prompts, PARAMS, use_tqdm=False)
+    again = handle.generate([prompt + "and so" for prompt in reversed(prompts)], PARAMS)
+    assert all(result.num_cached_tokens >= 64 for result in again)
+
+
+def test_adapters_load_and_unload_at_run_time(handle, tmp_path):
+    before, base, adapter = processes(handle), answer(handle), tiny_adapter(tiny_checkpoint())
+    with load(handle) as answers:
+        handle.load_adapter("tuned", adapter)
+        tuned = answer(handle, model="tuned")
+        damaged = shutil.copytree(
+            tiny_adapter(tiny_checkpoint(num_hidden_layers=3)), tmp_path / "a"
+        )
+        with pytest.raises(ShardwellError, match=r"layers\.2"):
+            handle.load_adapter("damaged", damaged)
+        assert answer(handle, model="tuned") == tuned != base
+        listed = httpx.get(handle.status().endpoint + "/v1/models").json()["data"]
+        assert [model["id"] for model in listed] == ["m", "tuned"]
+        handle.unload_adapter("tuned")
+    assert answers == {base} and processes(handle) == before
+    with pytest.raises(ShardwellError, match="tuned"):
+        answer(handle, model="tuned")
+
+
+def test_a_drained_deployment_refuses_until_it_is_put_back(handle, address):
+    url = handle.status().endpoint
+    assert shardwell("drain", NAME, "--address", address).returncode == 0
+    assert handle.status().state == "draining" and httpx.get(url + "/health").status_code == 503
+    with pytest.raises(DeploymentError, match="drained"):
+        answer(handle)
+    assert shardwell("drain", NAME, "--undo", "--address", address).returncode == 0
+    assert answer(handle)
+
+
+def test_a_change_that_does_not_come_up_is_rolled_back(handle, deploy, broken):
+    expected = answer(handle)
+    with load(handle) as answers:
+        done = deploy(broken)
+    assert done.returncode == 1 and "rolled back" in done.stderr
+    assert answers == {expected} and handle.status().state == "ready"
+
+
+def test_an_update_never_mixes_weights_within_an_answer(handle, deploy):
+    old, before = answer(handle), processes(handle)
+    for replica in (0, 1):
+        sabotage.slow_down(handle, 0.02, replica)
+    with load(handle) as answers:
+        done = deploy(tiny_checkpoint(seed=1, vocab_size=333), replicas=1)
+        assert done.returncode == 0, done.stderr
+        new = answer(handle)
+        until(lambda: new in answers)
+    assert old != new and answers == {old, new}
+    assert not any(map(alive, before)) and len(handle.status().replicas) == 1
+
+
+def test_with_one_replica_requests_wait_for_a_restart(handle, address):
+    expected, before = answer(handle), processes(handle)
+    with load(handle) as answers:
+        assert shardwell("restart", NAME, "--address", address).returncode == 0
+    assert answers == {expected} and not any(map(alive, before))
