@@ -107,8 +107,12 @@ def group_sizes(spec: ModelSpec) -> range:
 
 def fits(config: RunnerConfig, world_size: int, usable: Sequence[int], replicas: int = 1) -> bool:
     """Whether enough of the devices, which have ``usable`` bytes each, can hold a rank."""
-    need = largest_need(config, world_size).total
-    return sum(room >= need for room in usable) >= world_size * replicas
+    shards, wanted = config.spec.shards(world_size), world_size * replicas
+    if len(usable) < wanted:
+        return False
+    room = sorted(usable)[-wanted]
+    # One rank at a time, because a refusal tries every size and most fail on their first.
+    return all(_need(config, shard, world_size).total <= room for shard in shards)
 
 
 def fewest_ranks(config: RunnerConfig, usable: Sequence[int], replicas: int = 1) -> int | None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from shardwell.cluster.config import memory
 from shardwell.cluster.config.memory import gib
 from shardwell.cluster.placement.resources import Gpu
-from shardwell.workers.checkpoint.quantization import QuantSpec
+from shardwell.workers.checkpoint.formats import int8
 from shardwell.workers.config import RunnerConfig
 
 _SHORTEST_USEFUL = 256  # tokens; no shorter context is suggested
@@ -98,7 +98,7 @@ def _gpu_remedies(
         found.append(f"another number of GPUs: tensor_parallel_size: {size}")
     else:
         for size in memory.group_sizes(config.spec)[world_size:]:
-            if memory.largest_need(config, size).total <= best:
+            if memory.fits(config, size, [best] * size):
                 found.append(f"more GPUs: {size} free ones of this size for each replica")
                 break
     for hundredths in range(
@@ -136,4 +136,5 @@ def _remedies(
 
 
 def _quantised(config: RunnerConfig, bits: int) -> RunnerConfig:
-    return replace(config, spec=replace(config.spec, quantization=QuantSpec("gptq", bits, 128)))
+    quantization = replace(int8.SPEC, bits=bits)  # which leaves the output head in 16 bits
+    return replace(config, spec=replace(config.spec, quantization=quantization))

@@ -1,5 +1,6 @@
 """How a checkpoint's matrices are quantised, as plain data. Free of torch."""
 
+import functools
 import re
 from dataclasses import dataclass
 
@@ -22,16 +23,26 @@ class QuantSpec:
     skipped: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        for pattern in self.skipped:
-            try:
-                re.compile(pattern)
-            except re.error as error:
-                raise CheckpointError(
-                    f"quantization_config names modules by a bad pattern, {pattern!r}: {error}."
-                ) from None
+        try:
+            _compiled(self.skipped)
+        except re.error as error:
+            raise CheckpointError(
+                f"quantization_config names modules by a bad pattern, {error.pattern!r}: {error}."
+            ) from None
 
     def covers(self, module: str) -> bool:
-        return not any(re.match(pattern, module) for pattern in self.skipped)
+        return not _matches(self.skipped, module)
+
+
+@functools.lru_cache(maxsize=16)
+def _compiled(patterns: tuple[str, ...]) -> list[re.Pattern[str]]:
+    return [re.compile(pattern) for pattern in patterns]
+
+
+# Large checkpoints list hundreds of modules, and a plan asks again for every rank of every size.
+@functools.lru_cache(maxsize=4096)
+def _matches(patterns: tuple[str, ...], module: str) -> bool:
+    return any(pattern.match(module) for pattern in _compiled(patterns))
 
 
 def containing(names: list[str]) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -87,6 +88,14 @@ def test_the_table_shows_heads_and_says_what_would_fit(tmp_path):
     assert result.exit_code == 1
     for expected in ("0-39", "61.0 GiB", "43.2 GiB", "more GPUs: 2", "4-bit GPTQ"):
         assert expected in result.stdout
+
+
+def test_hundreds_of_unquantised_modules_do_not_slow_a_refusal(tmp_path):
+    skipped = [f"model.layers.{layer}.norm_{n}" for layer in range(64) for n in range(10)]
+    quantization = {"quant_method": "fp8", "modules_to_not_convert": skipped}
+    folder, start = model_folder(tmp_path, quantization_config=quantization), time.process_time()
+    assert "more GPUs" in planned(folder, "--gpu-memory", "8GiB", "-tp", 2)["problem"]
+    assert time.process_time() - start < 10  # about 0.3 s; minutes if each pattern is recompiled
 
 
 def test_without_a_card_size_it_gives_needs_and_no_verdict(tmp_path):

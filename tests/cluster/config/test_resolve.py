@@ -121,6 +121,19 @@ class TestOutOfMemoryAfterLoading:
         with pytest.raises(PlacementError):
             solve(box, gpus=[4, 5], max_model_len=length + 256)
 
+    def test_int8_is_suggested_only_where_it_fits(self, solve):
+        outcomes = set()
+        for quarters in range(196, 216):
+            box = one_machine([card(0, quarters / 4)])
+            with pytest.raises(PlacementError) as caught:
+                solve(box)
+            try:
+                fits = bool(solve(box, quantization="int8"))
+            except PlacementError:
+                fits = False
+            outcomes.add((fits, "quantization: int8" in str(caught.value)))
+        assert outcomes == {(True, True), (False, False)}
+
     def test_an_update_may_have_the_memory_of_the_workers_that_it_replaces(self, solve):
         serving = one_machine([card(0, used={10: 43}), card(1, used={11: 43})])
         assert solve(serving, own_pids={10, 11}) == solve(one_machine([card(0), card(1)]))
