@@ -26,6 +26,8 @@ def _write(base, seed, options):
         for name, parameter in model.named_parameters():
             if "lora_B" in name:
                 parameter.normal_(std=0.15)
+            elif "lora_A" in name and not parameter.any():  # as MiCA starts
+                parameter.normal_(std=0.05)
     folder = scratch_folder("adapter")
     model.save_pretrained(folder, save_embedding_layers=False)
     return folder

@@ -21,16 +21,19 @@ _UNSUPPORTED = (
     "alora_invocation_tokens",
     "arrow_config",
     "fan_in_fan_out",
+    "kasa_config",
     "layer_replication",
     "lora_bias",
     "modules_to_save",
+    "monteclora_config",
     "target_parameters",
     "trainable_token_indices",
 )
 #: Every other ``use_…`` switch selects a variant with its own maths, as use_dora does.
 _SUPPORTED_SWITCHES = ("use_rslora",)
-#: These initialisations subtract from the base weights, so the adapter fits only that altered base.
-_ALTERS_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+#: Other initialisations, such as PiSSA, subtract from the base weights. Their tensors look like
+#: any adapter's, but fit only that altered base.
+_KEEPS_BASE = ("true", "false", "gaussian", "orthogonal", "eva", "mica", "nora")
 
 
 @dataclass(frozen=True)
@@ -100,7 +103,7 @@ def _check_supported(config: Fields) -> None:
     config.forbid(
         *(k for k in config.values if k.startswith("use_") and k not in _SUPPORTED_SWITCHES)
     )
-    if str(config.get("init_lora_weights")).lower().startswith(_ALTERS_BASE):
+    if str(config.get("init_lora_weights", True)).lower() not in _KEEPS_BASE:
         config.unsupported("init_lora_weights", "Have peft convert it to a plain LoRA on saving.")
 
 

@@ -23,6 +23,8 @@ CASES = {
     "one layer": ("qwen3", {"target_modules": ["up_proj", "o_proj"], "layers_to_transform": [1]}),
     "patterns": ("llama", PATTERNS),
     "rsLoRA": ("llama", {"use_rslora": True, **PATTERNS}),
+    "orthogonal start": ("llama", {"init_lora_weights": "orthogonal"}),
+    "MiCA start": ("llama", {"init_lora_weights": "mica", "use_rslora": True}),
     "fused projections": ("phi3", {}),
     "attention beside experts": ("mixtral", {"target_modules": ["k_proj", "o_proj"]}),
 }
@@ -64,6 +66,8 @@ def test_matches_peft(case):
         ("gptq", "llama", {"act_order": True}),
         ("gptq", "phi3", {"act_order": True}),
         ("awq", "qwen2", {}),
+        ("compressed-tensors", "glm4", {}),
+        ("fp8", "qwen3", {}),
     ],
 )
 def test_matches_peft_on_a_quantised_base(method, family, options):
@@ -123,6 +127,9 @@ def test_files_that_changed_after_locating_are_refused_and_the_old_set_stays(ada
         ("modules_to_save", ["lm_head"]),
         ("alora_invocation_tokens", [5]),
         ("init_lora_weights", "pissa_niter_4"),
+        ("init_lora_weights", "astra"),
+        ("init_lora_weights", "yet_to_be_invented"),
+        ("kasa_config", {"beta": 1e-4}),
         ("rank_pattern", {"(": 2}),
     ],
 )
