@@ -42,3 +42,11 @@ class Family:
     anatomy: Callable[[Fields], Anatomy]
     #: What transformers assumes for keys that config.json leaves out, where Llama differs.
     defaults: Mapping[str, Any] = field(default_factory=dict)
+
+
+def listed_as_full(config: Fields) -> tuple[int, ...]:
+    """The layers that ``layer_types`` exempts from the sliding window."""
+    kinds = config.items("layer_types")
+    if any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
+        config.unsupported("layer_types")
+    return tuple(layer for layer, kind in enumerate(kinds) if kind == "full_attention")

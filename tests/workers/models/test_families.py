@@ -35,6 +35,8 @@ VARIANTS = {
         {"decoder_sparse_step": 2, "use_sliding_window": True, "sliding_window": 8},
     ),
     "no window": ("mistral", {"sliding_window": None}),
+    "window in no layer": ("mistral", {"layer_types": ["full_attention"] * 2}),
+    "window in one layer": ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}),
     "partial rotation": ("phi3", {"partial_rotary_factor": 0.75, "sliding_window": 9}),
 }
 CASES = {family: (family, {}) for family in checkpoints.FAMILIES} | VARIANTS

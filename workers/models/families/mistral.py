@@ -1,13 +1,12 @@
-"""Mistral: Llama with a sliding window."""
+"""Mistral: Llama with a sliding window, in all layers or in those that the config lists."""
 
 from shardwell.workers.checkpoint.fields import Fields
-from shardwell.workers.models.family import Anatomy, Family
+from shardwell.workers.models.family import Anatomy, Family, listed_as_full
 
 
 def anatomy(config: Fields) -> Anatomy:
-    if len(set(map(str, config.items("layer_types")))) > 1:
-        config.unsupported("layer_types", "Mistral's layers must all be of one type.")
-    return Anatomy(window=config.count("sliding_window", 0, least=0))
+    window = config.count("sliding_window", 0, least=0)
+    return Anatomy(window=window, full_attention_layers=listed_as_full(config))
 
 
 MISTRAL = Family(

@@ -17,7 +17,7 @@ def anatomy(config: Fields) -> Anatomy:
         module="block_sparse_moe",
         projections=("w1", "w3", "w2"),
     )
-    return replace(mistral.anatomy(config), moe=moe)
+    return replace(mistral.anatomy(config), full_attention_layers=(), moe=moe)
 
 
 MIXTRAL = Family(

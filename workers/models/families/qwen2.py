@@ -1,7 +1,7 @@
 """Qwen1.5, Qwen2, Qwen2.5 and QwQ: biases on Q, K and V, and a window in the upper layers."""
 
 from shardwell.workers.checkpoint.fields import Fields
-from shardwell.workers.models.family import Anatomy, Family
+from shardwell.workers.models.family import Anatomy, Family, listed_as_full
 
 DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
 
@@ -11,13 +11,11 @@ def window(config: Fields) -> int:
 
 
 def full_attention_layers(config: Fields) -> tuple[int, ...]:
-    kinds = config.items("layer_types")
-    if any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
-        config.unsupported("layer_types")
+    listed = listed_as_full(config)
     if not window(config):
         return ()
-    if kinds:
-        return tuple(layer for layer, kind in enumerate(kinds) if kind == "full_attention")
+    if config.get("layer_types"):
+        return listed
     return tuple(range(config.count("max_window_layers", least=0)))
 
 
