@@ -19,7 +19,9 @@ from shardwell.cluster.config.values import (
     spelt,
 )
 from shardwell.cluster.config.watchdog import WatchdogSettings
+from shardwell.workers.checkpoint.formats import requested_format
 from shardwell.workers.errors import ConfigError
+from shardwell.workers.models.rope_spec import check_scaling
 
 #: The newest file format that this release reads. A file that states none is format 1 for ever, so
 #: a release that changes a key's meaning must raise this and convert older files on reading.
@@ -141,7 +143,15 @@ class Settings(BaseModel):
                 f"{origin(('format_version',))}format_version is {version}, but this Shardwell "
                 f"reads formats up to {FORMAT_VERSION}. Upgrade Shardwell."
             )
-        return validate(cls, values, origin)
+        settings = validate(cls, values, origin)
+        # Loading the model checks these too, but cannot say which line they came from.
+        for key, check in (("quantization", requested_format), ("rope_scaling", check_scaling)):
+            try:
+                if value := getattr(settings, key):
+                    check(value)
+            except ConfigError as error:
+                raise ConfigError(f"{origin((key,))}{error}") from None
+        return settings
 
     @property
     def num_pinned(self) -> int:

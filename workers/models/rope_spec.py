@@ -1,6 +1,7 @@
 """RoPE settings, in every spelling that configs and users have for them. Free of torch."""
 
 import difflib
+import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -79,6 +80,14 @@ def read_rope(config: Fields, head_dim: int, override: Mapping[str, Any] | None)
     return _longrope(rope, block) if kind == "longrope" else rope
 
 
+def check_scaling(scaling: Mapping[str, Any]) -> None:
+    """Raise ``ConfigError`` for a ``rope_scaling`` setting that no model could take."""
+    block = Fields(scaling, "rope_scaling", ConfigError)
+    if _kind(block) != "default" and block.number("factor", 1) < 1:
+        block.invalid("factor", "at least 1")
+    block.count(_ORIGINAL, 1)
+
+
 def _kind(block: Fields) -> str:
     key = "rope_type" if block.get("rope_type") is not None else "type"
     if block.get(key) is None and block.get("factor") is not None:
@@ -92,8 +101,22 @@ def _kind(block: Fields) -> str:
     for name, value in block.values.items():
         if name not in known and value is not None and value not in _INERT.get(name, ()):
             near = difflib.get_close_matches(str(name), known, n=1)
-            block.unsupported(name, f"Did you mean {near[0]}?" if near else "")
+            advice = f"Did you mean {near[0]}?" if near else ""
+            if (kind, name) == ("yarn", "attn_factor"):
+                advice = _without_attn_factor(block)
+            block.unsupported(name, advice)
     return kind
+
+
+def _without_attn_factor(block: Fields) -> str:
+    """DeepSeek-R1-0528-Qwen3-8B has one. It is not a misspelt ``attention_factor``."""
+    magnitude = block.number("attn_factor") * (0.1 * math.log(block.number("factor")) + 1)
+    rest = {key: value for key, value in block.values.items() if key != "attn_factor"}
+    meant = json.dumps(rest | {"attention_factor": round(magnitude, 6)}, default=str)
+    return (
+        "transformers ignores it, while YaRN's own code multiplies the attention factor by it. "
+        f"For the latter, set this; for the former, drop its last key:\n\nrope_scaling: {meant}"
+    )
 
 
 def _yarn(rope: RopeSpec, block: Fields) -> RopeSpec:

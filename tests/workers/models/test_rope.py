@@ -114,6 +114,14 @@ def test_bad_scaling_is_refused_by_name(read, scaling, message):
         read(rope_scaling=scaling)
 
 
+def test_the_block_offered_in_place_of_attn_factor_means_the_same(read):
+    stored = YARN | {"attn_factor": 0.8782488562869419}  # which cancels YaRN's magnitude
+    with pytest.raises(CheckpointError) as caught:
+        read(rope_scaling=stored)
+    offered = json.loads(str(caught.value).rpartition("rope_scaling: ")[2])
+    assert read(offered, rope_scaling=stored) == read(YARN | {"attention_factor": 1})
+
+
 def test_when_needed_keeps_the_unscaled_table_beside_the_scaled_one():
     folder, scaling = tiny_checkpoint(), {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 32}
     ranks = Ranks(folder, 2, rope_scaling=scaling, rope_when_needed=True)

@@ -42,13 +42,7 @@ def read_quantization(folder: Path, config: Fields, requested: str | None) -> Qu
     stored = _stored(folder, config)
     if requested is None:
         return stored
-    # vLLM's users name its kernels here.
-    method = requested.lower().removesuffix("_marlin").replace("_", "-")
-    if method not in FORMATS:
-        raise ConfigError(
-            f"quantization: {requested} is not supported. Use int8 to quantise while loading, or "
-            f"leave it out: {', '.join(_storable())} are detected from the checkpoint."
-        )
+    method = requested_format(requested)
     if stored is None and method == "int8":
         return int8.SPEC
     if stored is None or stored.method != method:
@@ -58,6 +52,18 @@ def read_quantization(folder: Path, config: Fields, requested: str | None) -> Qu
             "or use int8 with a 16-bit checkpoint."
         )
     return stored
+
+
+def requested_format(requested: str) -> str:
+    """The key of ``FORMATS`` that the ``quantization`` setting names."""
+    # vLLM's users name its kernels here.
+    method = requested.lower().removesuffix("_marlin").replace("_", "-")
+    if method not in FORMATS:
+        raise ConfigError(
+            f"quantization: {requested} is not supported. Use int8 to quantise while loading, or "
+            f"leave it out: {', '.join(_storable())} are detected from the checkpoint."
+        )
+    return method
 
 
 def _storable() -> list[str]:
