@@ -27,6 +27,7 @@ _REPOSITORY_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 #: How long to wait for a hub's answer: briefly if the cache can stand in for it.
 _PATIENCE_S = 30.0
 _PATIENCE_WITH_CACHE_S = 3.0
+_SAMPLES, _SAMPLE_BYTES = 128, 4096
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Source:
     revision: str | None = field(default=None, compare=False)  # the name that gave the commit
     # Names and sizes, if the hub was reached. They spare each host from asking again.
     files: tuple[tuple[str, int], ...] = field(default=(), compare=False, repr=False)
+    sample: str | None = field(default=None, compare=False, repr=False)  # of a folder's weights
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ def locate(location: str, revision: str | None = None, hub: str = "huggingface")
     location = str(location)
     path = Path(location).expanduser()
     if location and path.is_dir():
-        return Source(str(path.resolve()))
+        return Source(str(path.resolve()), sample=_sample(path))
     if path.is_file():
         raise CheckpointError(f"{location} is a file. Give the folder that holds config.json.")
     if not _REPOSITORY_ID.fullmatch(location):
@@ -93,7 +95,14 @@ def fetch_metadata(source: Source) -> Path:
 def fetch_weights(source: Source, progress: Progress, *, adapter: bool = False) -> Path:
     """The folder of ``fetch_metadata``, with the weights in it."""
     if source.hub is None:
-        return _folder(source)
+        folder = _folder(source)
+        # Else a rank that is replaced would join its peers with a slice of some other model.
+        if source.sample and not adapter and _sample(folder) not in (None, source.sample):
+            raise CheckpointError(
+                f"The weights in {folder} on this host are not those that the deployment started "
+                "with. Put those back, or give every host the same files and deploy again."
+            )
+        return folder
     hub, commit = _pinned(source)
     folder = hub.snapshot(commit)
     try:
@@ -113,10 +122,10 @@ def fetch_weights(source: Source, progress: Progress, *, adapter: bool = False) 
 
 
 def fingerprint(source: Source) -> str:
-    """Changes when the weights or their config do. Reads no weights."""
+    """Changes when the weights or their config do."""
     if source.commit is not None:
         return source.commit
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(repr(source.sample).encode())
     for path in sorted(_folder(source).iterdir()):
         if path.is_file() and (
             path.suffix in (".safetensors", ".bin") or path.name == "config.json"
@@ -150,6 +159,22 @@ def _folder(source: Source) -> Path:
             f"There is no folder {folder} on this host. Every host needs it at the same path."
         )
     return folder
+
+
+def _sample(folder: Path) -> str | None:
+    """A digest of spots all over the weights. Unlike a file's time, it is equal for a copy."""
+    digest = hashlib.sha256()
+    try:
+        paths = layout.weight_files(folder)
+        for path in paths:
+            size, count = path.stat().st_size, max(2, _SAMPLES // len(paths))
+            with path.open("rb") as file:
+                for index in range(count):
+                    file.seek(size * index // count)
+                    digest.update(file.read(_SAMPLE_BYTES))
+    except (CheckpointError, OSError):
+        return None  # loading says what is wrong, if it needs them at all
+    return digest.hexdigest()
 
 
 def _pinned(source: Source) -> tuple[Hub, str]:

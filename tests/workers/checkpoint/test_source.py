@@ -2,6 +2,7 @@ import hashlib
 import json
 import os
 import pickle
+import shutil
 import socket
 import subprocess
 import sys
@@ -87,6 +88,16 @@ def test_a_folder_is_made_absolute_and_fingerprinted(tmp_path, monkeypatch):
     assert fingerprint(source) == before
     os.utime(tmp_path / "model.safetensors", (1, 1))
     assert fingerprint(source) != before
+
+
+def test_a_rank_that_starts_later_takes_a_copy_of_the_weights_but_no_others(tmp_path):
+    source = locate(shutil.copytree(tiny_checkpoint(), tmp_path / "model"))
+    shutil.copy(tiny_checkpoint() / "model.safetensors", source.location)
+    assert str(fetch_weights(source, quiet)) == source.location
+    shutil.copy(tiny_checkpoint(seed=1) / "model.safetensors", source.location)
+    with pytest.raises(CheckpointError, match="not those that the deployment started with"):
+        fetch_weights(source, quiet)
+    fetch_weights(locate(source.location), quiet)
 
 
 def test_metadata_comes_without_weights_and_then_only_the_weights_that_are_needed(hub):
@@ -224,7 +235,8 @@ def modelscope(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "modelscope_hub", client)
     monkeypatch.setenv("MODELSCOPE_CACHE", str(tmp_path))
     monkeypatch.setenv("MODELSCOPE_DOWNLOAD_INTRA_CLOUD", "false")
-    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    for name in ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
+        monkeypatch.delenv(name, raising=False)
     return files
 
 
