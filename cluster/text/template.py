@@ -1,7 +1,6 @@
 """Renders a conversation, and reads from the template how the model thinks and calls tools."""
 
 import inspect
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +12,8 @@ from shardwell.cluster.text.reasoning import Thinking
 from shardwell.cluster.text.tokenizer import Tokenizer
 from shardwell.cluster.text.tools import HERMES, LLAMA3, ToolSyntax, syntax_of
 from shardwell.cluster.text.tools.fallback import inline_tools
+from shardwell.cluster.text.traits import Traits, traits_of
 from shardwell.cluster.text.validation import invalid
-
-_USES_TOOLS = re.compile(r"""\{[{%][^}]*(?<![\w.'"])tools\b""")  # the variable, not a message's key
 
 
 @dataclass(frozen=True)
@@ -29,6 +27,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, override: str | None) -> None:
         self._hf = tokenizer.hf
         self._override = override
+        self._traits: dict[str, Traits] = {}  # a tokenizer may have a second template for tools
         arguments = inspect.signature(self._hf.apply_chat_template).parameters
         self._reserved = {*arguments, "self", "messages", "conversations"} - {"documents"}
 
@@ -37,12 +36,14 @@ class ChatTemplate:
         source = self._source(tools)
         messages = [_plain(message, i, source) for i, message in enumerate(chat.messages)]
         syntax: ToolSyntax | None = HERMES
-        if _USES_TOOLS.search(source):
+        if (traits := self._traits.get(source)) is None:
+            traits = self._traits[source] = traits_of(self._hf, source)
+        if traits.tools:
             syntax = syntax_of(source)
             if syntax is not None and syntax.one_call_per_message:
                 messages = [part for message in messages for part in _single_calls(message)]
         else:
-            messages, tools = inline_tools(messages, tools), []
+            messages, tools = inline_tools(messages, tools, traits.system_message), []
         if tools and syntax is None:
             if not chat.must_call:
                 raise invalid(

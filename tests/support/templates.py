@@ -33,6 +33,14 @@ LLAMA3 = """{{ bos_token }}
 {% else %}{{ m.content }}{% endif %}<|eot_id|>
 {%- endfor %}<|start_header_id|>assistant
 """
+# Like GLM-4's two: tools as a message's key, or listed with no place for calls and results.
+GLM = """{% for m in messages %}{% set tools = m['tools'] %}{% for t in tools %}{{ t }}{% endfor %}
+{{- m.content }}{% endfor %}"""
+GLM_0414 = "{{ tools }}{% for m in messages if m.role != 'tool' %}{{ m.content }}{% endfor %}"
+# Like the first of Phi-3 and of Mistral.
+DROPS_SYSTEM = "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"
+ALTERNATES = """{% for m in messages %}{% if m.role != loop.cycle('user', 'assistant') %}
+{{ raise_exception('Roles must alternate') }}{% endif %}{{ m.content }}{% endfor %}"""
 
 WEATHER = {
     "type": "function",

@@ -13,7 +13,7 @@ _INSTRUCTIONS = (
 
 
 def inline_tools(
-    messages: list[dict[str, Any]], tools: list[dict[str, Any]]
+    messages: list[dict[str, Any]], tools: list[dict[str, Any]], shows_system: bool
 ) -> list[dict[str, Any]]:
     inlined: list[dict[str, Any]] = []
     after_result = False
@@ -24,6 +24,8 @@ def inline_tools(
                 inlined[-1]["content"] += f"\n{result}"
             else:
                 inlined.append({"role": "user", "content": result})
+        elif message["role"] == "user" and after_result:
+            inlined[-1]["content"] += f"\n\n{message['content']}"
         else:
             calls = [
                 f"{HERMES.opener}\n{_dump(call['function'])}\n{HERMES.closer}"
@@ -35,7 +37,10 @@ def inline_tools(
         after_result = message["role"] == "tool"
     if tools:
         text = _INSTRUCTIONS.format(tools="\n".join(_dump(tool["function"]) for tool in tools))
-        if inlined[0]["role"] == "system":
+        user = next((message for message in inlined if message["role"] == "user"), None)
+        if user is not None and not shows_system:
+            user["content"] = f"{text}\n\n{user['content']}"
+        elif inlined[0]["role"] == "system":
             inlined[0]["content"] += f"\n\n{text}"
         else:
             inlined.insert(0, {"role": "system", "content": text})

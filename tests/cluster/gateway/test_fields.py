@@ -7,11 +7,11 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from shardwell.workers.protocol import Sampling
+from tests.support import templates
 from tests.support.scripted import EOS, maker_of, score
-from tests.support.templates import CLOCK, LLAMA3, QWEN, QWEN3, QWQ, WEATHER, marked_source
+from tests.support.templates import CLOCK, QWEN, QWEN3, QWQ, WEATHER, marked_source
 
 HI = [{"role": "user", "content": "Hi"}]
-GLM = "{% for m in messages %}{% if m['tools'] %}…{% endif %}{{ m.content }}{% endfor %}"
 CALLS = [("weather", {"city": "東京"}), ("clock", {})]
 HERMES_CALLS = (
     '<tool_call>\n{"name": "weather", "arguments": {"city": "東京"}}\n</tool_call>\n'
@@ -229,12 +229,11 @@ def test_reasoning_follows_the_template(backend, client, template, extra, said, 
 
 
 @pytest.mark.parametrize(
-    ("template", "said"),
-    [(QWEN, HERMES_CALLS), (None, HERMES_CALLS), (GLM, HERMES_CALLS), (LLAMA3, LLAMA_CALLS)],
-    ids=["qwen", "no tools in template", "tools only as a message's key", "llama3"],
+    "template", ["QWEN", "LLAMA3", None, "GLM", "GLM_0414", "DROPS_SYSTEM", "ALTERNATES"]
 )
-def test_parallel_tool_calls_and_their_results(backend, client, template, said):
-    backend.serve(chat_template=template)
+def test_parallel_tool_calls_and_their_results(backend, client, template):
+    said = LLAMA_CALLS if template == "LLAMA3" else HERMES_CALLS
+    backend.serve(chat_template=template and getattr(templates, template))
     backend.say(said)
     for choice in both_ways(client, tools=[WEATHER, CLOCK]):
         calls = choice.message.tool_calls
@@ -244,13 +243,14 @@ def test_parallel_tool_calls_and_their_results(backend, client, template, said):
         assert '"Oslo"' in prompt_text(backend)
 
     results = [{"role": "tool", "tool_call_id": call.id, "content": "21°"} for call in calls]
-    messages = [*HI, choice.message, *results]
+    messages = [*HI, choice.message, *results, {"role": "user", "content": "So?"}]
     (choice,) = client.chat.completions.create(
         model="smol", messages=messages, tools=[WEATHER], tool_choice="none"
     ).choices
     assert (choice.message.content, choice.message.tool_calls) == (said, None)
     prompt = prompt_text(backend)
     assert '{"city": "東京"}' in prompt and prompt.count("21°") == 2 and "Oslo" not in prompt
+    assert "So?" in prompt
 
 
 def test_markers_are_seen_even_as_special_tokens(backend, client):
@@ -262,7 +262,7 @@ def test_markers_are_seen_even_as_special_tokens(backend, client):
 
 
 def test_an_unknown_tool_syntax_can_still_be_forced(backend, client, http):
-    backend.serve(chat_template="{{ tools | tojson }}[TOOL_CALLS]")
+    backend.serve(chat_template="{{ tools | tojson }}[TOOL_CALLS]{{ messages | tojson }}")
     refusal = http.post("/v1/chat/completions", json={"messages": HI, "tools": [CLOCK]})
     assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "tool_choice")
     backend.say('{"name": "clock", "parameters": {}}')
