@@ -15,12 +15,14 @@ from shardwell.cluster.errors import (
     OverloadedError,
     UnknownModelError,
 )
+from shardwell.cluster.text.validation import ContextLengthError
 from shardwell.workers.errors import ShardwellError
 
 logger = logging.getLogger(__name__)
 
 _KINDS: tuple[tuple[type[Exception], int, str], ...] = (
     (UnknownModelError, 404, "model_not_found"),
+    (ContextLengthError, 400, "context_length_exceeded"),
     (InvalidRequestError, 400, "invalid_value"),
     (OverloadedError, 429, "queue_full"),
     (DeploymentError, 503, "unavailable"),

@@ -78,6 +78,7 @@ class _JsonSchema(Struct):
 class _ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _JsonSchema | None = None
+    schema: None = None  # where llama.cpp takes it: refused rather than dropped
 
 
 @dataclass(frozen=True)
@@ -234,4 +235,4 @@ def _renamed(error: InvalidRequestError, names: dict[str, str]) -> InvalidReques
     """The error under the name that the client used for the field."""
     if error.field is None or error.field not in names:
         return error
-    return invalid(names[error.field], str(error).removeprefix(f"{error.field}: "))
+    return invalid(names[error.field], str(error).removeprefix(f"{error.field}: "), type(error))

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from msgspec import UNSET, structs
 
-from shardwell.cluster.errors import UnknownModelError
+from shardwell.cluster.errors import InvalidRequestError, UnknownModelError
 from shardwell.cluster.protocol import Request, ServedModel
 from shardwell.cluster.text import limits
 from shardwell.cluster.text.chat import Chat
@@ -18,7 +18,7 @@ from shardwell.cluster.text.params import SamplingParams
 from shardwell.cluster.text.reasoning import Thinking
 from shardwell.cluster.text.template import ChatTemplate
 from shardwell.cluster.text.tokenizer import Tokenizer, TooManyTokens
-from shardwell.cluster.text.validation import check_token_ids, invalid
+from shardwell.cluster.text.validation import ContextLengthError, check_token_ids, invalid
 from shardwell.workers.protocol import Sampling
 
 T = TypeVar("T")
@@ -150,8 +150,8 @@ class JobMaker:
                     prompt, add_special_tokens=special, limit=limit, field=field
                 )
             except TooManyTokens as error:
-                problem = self._too_long(f"the prompt has about {error.estimate} tokens")
-                raise invalid(field, problem) from None
+                fact = f"the prompt has about {error.estimate} tokens"
+                raise self._too_long(field, fact) from None
         if not ids:
             raise invalid(field, "it is empty; the model needs at least one token.")
         check_token_ids(ids, self.model.vocab_size, field)
@@ -170,32 +170,33 @@ class JobMaker:
         room = self.model.max_model_len - prompt_len
         wanted = params.max_tokens
         if room < (0 if wanted == 0 else 1):
-            raise invalid(field, self._too_long(f"the prompt has {prompt_len} tokens"))
+            raise self._too_long(field, f"the prompt has {prompt_len} tokens")
         if not isinstance(wanted, int):
             default = _COMPLETION_TOKENS if wanted is UNSET else self.defaults.sampling.max_tokens
             wanted = min(room, max(default or room, params.min_tokens))
         if wanted > room:
             asked = f"{prompt_len} in the prompt and {wanted} for the answer"
-            raise invalid(
-                "max_tokens",
-                self._too_long(f"{prompt_len + wanted} tokens were requested: {asked}"),
-            )
+            fact = f"{prompt_len + wanted} tokens were requested: {asked}"
+            raise self._too_long("max_tokens", fact)
         if params.min_tokens > wanted:
             raise invalid("min_tokens", f"{params.min_tokens} is more than max_tokens, {wanted}.")
         return wanted
 
-    def _too_long(self, fact: str) -> str:
-        # LangChain and LiteLLM recognise this error by OpenAI's opening words.
-        return (
+    def _too_long(self, field: str, fact: str) -> InvalidRequestError:
+        # LiteLLM recognises this error by OpenAI's opening words, and LangChain by its code.
+        problem = (
             f"This model's maximum context length is {self.model.max_model_len} tokens, answer "
             f"included, but {fact}. Send or ask for fewer, or raise max_model_len."
         )
+        return invalid(field, problem, ContextLengthError)
 
     def _sampling(self, params: SamplingParams) -> Sampling:
         vocab_size, defaults = self.model.vocab_size, self.defaults.sampling
         check_token_ids(params.logit_bias, vocab_size, "logit_bias")
         check_token_ids(params.stop_token_ids, vocab_size, "stop_token_ids")
-        seed = secrets.randbits(63) if params.seed is None else params.seed
+        seed = params.seed
+        if seed is None or seed == -1:  # vLLM's and llama.cpp's way to ask for a random one
+            seed = secrets.randbits(63)
         if not -(1 << 63) <= seed < 1 << 64:
             raise invalid("seed", "it must fit in 64 bits.")
         stop_ids = set(params.stop_token_ids or ())

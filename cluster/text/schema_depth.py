@@ -16,7 +16,7 @@ def check_depth(schema: dict[str, Any], field: str) -> None:
     if len(root[1]) > limits.MAX_REFERENCES:
         problem = f"the schema has {len(root[1])} distinct $refs"
         raise invalid(field, f"{problem}; the limit is {limits.MAX_REFERENCES}.")
-    parts = {"#": root} | {ref: _measure(_target(schema, ref), field) for ref in root[1] - {"#"}}
+    parts = {"#": root} | {ref: _measure(target_of(schema, ref), field) for ref in root[1] - {"#"}}
     if (depth := _longest_chain(parts)) > limits.MAX_REFERENCE_DEPTH:
         problem = f"the schema's $refs could nest {depth} levels deep"
         raise invalid(field, f"{problem}; the limit is {limits.MAX_REFERENCE_DEPTH}.")
@@ -43,7 +43,7 @@ def _measure(part: Any, field: str) -> tuple[int, set[str]]:
     return depth, refs
 
 
-def _target(node: Any, ref: str) -> Any:
+def target_of(node: Any, ref: str) -> Any:
     """None if it points at nothing, which the compiler reports."""
     try:
         for step in unquote(ref).split("/")[1:]:

@@ -1,12 +1,13 @@
 """JSON schemas from requests: bounded, and combined without breaking their references."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
 
 from shardwell.cluster.text.chat import Function
 from shardwell.cluster.text.schema_depth import check_depth
+from shardwell.cluster.text.schema_idioms import rewrite_idioms
 from shardwell.cluster.text.validation import invalid
 
 Schema = dict[str, Any]
@@ -26,7 +27,11 @@ def read_schema(given: Any, field: str) -> Schema:
     if not isinstance(given, dict):
         raise invalid(field, "the schema must be a JSON object.")
     check_depth(given, field)
-    schema: Schema = _moved(given, "#")
+    schema = _moved(given, "#")
+    for part in _parts(schema):
+        rewrite_idioms(part, schema)
+    if schema != given:
+        check_depth(schema, field)  # a reference that pointed at nothing may have a target now
     return schema
 
 
@@ -63,18 +68,27 @@ def any_of(schemas: Sequence[Schema]) -> Schema:
     return {"anyOf": [_moved(schema, f"#/anyOf/{i}") for i, schema in enumerate(schemas)]}
 
 
-def _moved(node: Any, root: str) -> Any:
+def _moved(node: Schema, root: str) -> Schema:
     """The schema with its local references pointing below ``root``, where it now stands."""
-    if isinstance(node, list | tuple):
-        return [_moved(child, root) for child in node]
-    if not isinstance(node, dict):
-        return node
-    moved: Schema = {}
-    for key, value in node.items():
-        if key == "$ref" and isinstance(value, str):
-            moved[key] = root + value[1:]
-        elif key in _NAMED_SCHEMAS and isinstance(value, dict):
-            moved[key] = {name: _moved(child, root) for name, child in value.items()}
-        elif key not in ("$id", "$schema"):
-            moved[key] = value if key in _DATA_KEYWORDS else _moved(value, root)
+    # Not deepcopy(): a part that a Python caller has used twice would be moved twice.
+    moved: Schema = msgspec.to_builtins(node)
+    for part in _parts(moved):
+        part.pop("$id", None)
+        part.pop("$schema", None)
+        if isinstance(ref := part.get("$ref"), str):
+            part["$ref"] = root + ref[1:]
     return moved
+
+
+def _parts(node: Any) -> Iterator[Schema]:
+    """The schema and every schema in it. Each may be changed before the next is asked for."""
+    if isinstance(node, dict):
+        yield node
+        for key, value in list(node.items()):
+            if key in _NAMED_SCHEMAS and isinstance(value, dict):
+                yield from _parts(list(value.values()))
+            elif key not in _DATA_KEYWORDS:
+                yield from _parts(value)
+    elif isinstance(node, list | tuple):
+        for child in node:
+            yield from _parts(child)

@@ -15,8 +15,14 @@ _LOCATED = re.compile(r"(.*?)(?: - at (?:`key` in )?`\$\.?([^`]*)`)?", re.DOTALL
 _NAMED = re.compile(r"(?:missing required|unknown) field `([^`]*)`")
 
 
-def invalid(field: str, problem: str) -> InvalidRequestError:
-    return InvalidRequestError(f"{field}: {problem}", field)
+class ContextLengthError(InvalidRequestError):
+    """The prompt and the answer do not fit the model's context together."""
+
+
+def invalid(
+    field: str, problem: str, kind: type[InvalidRequestError] = InvalidRequestError
+) -> InvalidRequestError:
+    return kind(f"{field}: {problem}", field)
 
 
 def checked(value: Any, kind: type[T], field: str = "") -> T:

@@ -67,10 +67,11 @@ def test_every_sampling_field_reaches_the_backend(backend, client):
     )
 
 
-def test_default_lengths_and_a_seed_on_arrival(backend, client):
-    client.completions.create(model="smol", prompt="Hi")
-    client.completions.create(model="smol", prompt="Hi", max_tokens=None)
-    client.chat.completions.create(model="smol", messages=HI)
+@pytest.mark.parametrize("seed", [None, -1])
+def test_default_lengths_and_a_seed_on_arrival(backend, client, seed):
+    client.completions.create(model="smol", prompt="Hi", seed=seed)
+    client.completions.create(model="smol", prompt="Hi", seed=seed, max_tokens=None)
+    client.chat.completions.create(model="smol", messages=HI, seed=seed)
     plain, unlimited, chat = backend.requests
     assert (plain.max_tokens, unlimited.max_tokens) == (16, 2047)
     assert chat.max_tokens == 2048 - len(chat.prompt)
@@ -205,6 +206,7 @@ def test_model_picks_an_adapter_and_the_list_follows_changes(backend, client):
     assert [request.adapter for request in backend.requests] == ["digest", "other", None]
     assert [model.id for model in client.models.list()] == ["smol", "org/new"]
     assert client.models.retrieve("org/new").parent == "smol"
+    assert client.models.retrieve("smol").root == backend.model.source.location
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def test_a_client_that_leaves_aborts_its_requests(backend, gateway, http, stream
     aborts = scrape(http)["request_success_total", "abort"]
     with send_raw(gateway, {"prompt": prompt, "stream": stream}):
         eventually(lambda: len(backend.open) == len(prompt))
-    eventually(lambda: not backend.open)
+    eventually(lambda: not backend.open, timeout=1)
     assert scrape(http)["request_success_total", "abort"] == aborts + len(prompt)
 
 

@@ -57,6 +57,7 @@ def param_of(response, status=400):
         ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "response_format"),
         ({"structured_outputs": {"grammar": "a"}}, "structured_outputs.grammar"),
         ({"response_format": BAD_SCHEMA}, "response_format"),
+        ({"response_format": {"type": "json_object", "schema": {}}}, "response_format.schema"),
     ],
 )
 def test_bad_completion_fields(backend, http, fields, param):
@@ -140,9 +141,15 @@ def test_a_template_that_raises_is_the_requests_fault(backend, client):
     ids=["ids", "text", "huge text", "with the answer"],
 )
 def test_too_long_a_prompt_gets_a_400_with_both_numbers(backend, client, prompt, max_tokens, words):
-    with pytest.raises(openai.BadRequestError, match=words):
+    with pytest.raises(openai.BadRequestError, match=words) as refusal:
         client.completions.create(model="smol", prompt=prompt, max_tokens=max_tokens, stream=True)
-    assert not backend.requests
+    assert refusal.value.code == "context_length_exceeded" and not backend.requests
+
+
+def test_langchain_can_tell_a_full_context_by_its_code(backend, http):
+    body = {"messages": HI, "max_completion_tokens": 2048}
+    error = http.post("/v1/chat/completions", json=body).json()["error"]
+    assert (error["code"], error["param"]) == ("context_length_exceeded", "max_completion_tokens")
 
 
 @pytest.mark.parametrize("stream", [False, True])
