@@ -170,7 +170,7 @@ class Client:
         except aiohttp.SocketTimeoutError:
             raise RequestFailed("The server was silent for longer than --timeout.") from None
         except (aiohttp.ClientError, OSError) as error:
-            raise RequestFailed(f"The connection failed: {error or repr(error)}") from None
+            raise RequestFailed(f"The connection failed: {str(error) or repr(error)}") from None
         return reading.answer(sent, time.perf_counter())
 
     async def tokenize(self, text: str) -> list[int] | None:
