@@ -27,6 +27,9 @@ _TORCH_SETTINGS = {
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
     "TORCH_NCCL_PROPAGATE_ERROR": "0",
     "TORCH_NCCL_BLOCKING_WAIT": "0",
+    # For each collective that a network error failed, torch's watchdog sleeps four times this
+    # (a minute, by default), while both the next collective and ``close`` wait for it.
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1",
 }
 _CLOSE_S = 5.0
 _DROP_AFTER_S = 0.5

@@ -70,6 +70,12 @@ def test_a_cuda_fault_is_not_blamed_on_the_group(pair):
     assert not isinstance(raised.value, GroupError)
 
 
+def test_torchs_watchdog_does_not_sleep_through_a_recovery(pair):
+    failed_collectives, sleeps_for_each = 2 * (2 * 80 + 2), 4  # two steps of a 70B model
+    sleep_s = int(os.environ["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"]) / 1000
+    assert failed_collectives * sleeps_for_each * sleep_s < nccl._CLOSE_S
+
+
 @pytest.mark.parametrize(("chosen", "used"), [(None, "=lo"), ("ib0", "ib0")])
 def test_nccl_uses_the_interface_of_its_address_unless_the_user_chose(monkeypatch, chosen, used):
     environment = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
