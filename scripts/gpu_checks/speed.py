@@ -41,6 +41,7 @@ TINY = {
 }
 INT4 = {"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}}
 NEEDED_BYTES = 20 << 30
+FAST_FLOPS = 150e12  # a slower card, such as an A10, has time for only one wave of requests
 
 _seeds = count()
 
@@ -81,7 +82,8 @@ def _dense(
         share = 100 * single * 2 * parameters / bandwidth
         yield _scored(rig, "one stream", share, "% of bandwidth", 75, f"{single:.0f} tokens/s")
 
-        requests = [_request(sizes.short, sizes.short) for _ in range(3 * sizes.streams)]
+        waves = 3 if flops > FAST_FLOPS else 1
+        requests = [_request(sizes.short, sizes.short) for _ in range(waves * sizes.streams)]
         rate = len(requests) * sizes.short / _seconds(rig, engine, requests)
         detail = f"{sizes.streams} streams, {sizes.short} in and out; the target is an H100's"
         yield _scored(rig, "saturated", rate, "tokens/s", 15_000, detail)
