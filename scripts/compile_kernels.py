@@ -32,7 +32,13 @@ def main() -> int:
         used = build(card, dtype, model, form, "warm_up")
         found = faults(card, dtype, used)
         verdict = "; ".join(found) or "ok"
-        print(f"{card}, {dtype}, {model}, {form}: {len(used)} variants, {verdict}", flush=True)
+        registers = max(kernel.registers for kernel in used)
+        shared = max(kernel.shared for kernel in used) / 1024
+        print(
+            f"{card}, {dtype}, {model}, {form}: {len(used)} variants, at most {registers} "
+            f"registers and {shared:.0f} KiB of shared memory, {verdict}",
+            flush=True,
+        )
         failed |= bool(found)
     return int(failed)
 
