@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         InvalidRequestError,
         NonFiniteError,
         OverloadedError,
+        UnknownModelError,
     )
     from shardwell.cluster.text.params import SamplingParams, StructuredOutputsParams
     from shardwell.workers.errors import CheckpointError, ConfigError, ShardwellError
@@ -34,6 +35,7 @@ __all__ = [
     "SamplingParams",
     "ShardwellError",
     "StructuredOutputsParams",
+    "UnknownModelError",
     "connect",
 ]
 

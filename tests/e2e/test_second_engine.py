@@ -12,7 +12,7 @@ import psutil
 import pytest
 import ray
 
-from shardwell import LLM, CheckpointError, DeploymentError, SamplingParams
+from shardwell import LLM, DeploymentError, SamplingParams
 from shardwell.cluster.placement.connection import lease
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.served import alive, until
@@ -86,7 +86,7 @@ def test_two_engines_live_side_by_side(leaves_nothing):
 def test_a_failed_start_frees_it(leaves_nothing, tmp_path):
     folder = shutil.copytree(tiny_checkpoint(), tmp_path / "model")
     shutil.copy(tiny_checkpoint(num_hidden_layers=1) / "model.safetensors", folder)
-    with pytest.raises(CheckpointError, match=r"model\.layers\.1\."):
+    with pytest.raises(DeploymentError, match=r"model\.layers\.1\."):
         start(folder)
 
 
@@ -100,6 +100,7 @@ def when_a_worker_appears(action):
 
 
 def test_ctrl_c_during_the_start_frees_it(leaves_nothing):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     when_a_worker_appears(lambda pid: os.kill(os.getpid(), signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         start()

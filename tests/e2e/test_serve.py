@@ -32,13 +32,6 @@ def test_status_finds_an_embedded_instance(smol):
     assert (printed["state"], printed["gateway"]) == ("ready", smol.status()["gateway"])
 
 
-def test_every_socket_is_on_loopback(smol):
-    processes = [psutil.Process(smol.process.pid), *smol.descendants()]
-    sockets = [each for process in processes for each in process.net_connections()]
-    addresses = {end.ip for each in sockets for end in (each.laddr, each.raddr) if end}
-    assert len(sockets) > 10 and addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
-
-
 def test_only_workers_import_torch(smol):
     status = smol.status()
     (replica,) = status["replicas"]
@@ -50,8 +43,13 @@ def test_only_workers_import_torch(smol):
     assert users == {worker["pid"] for worker in replica["workers"]}
 
 
-def test_sigkill_leaves_no_process_even_a_frozen_one():
-    with Served(tiny_checkpoint(), "-tp", 2) as served:
+def test_every_socket_is_on_loopback_and_sigkill_leaves_no_process_even_a_frozen_one():
+    with Served(tiny_checkpoint(), "-tp", 2) as served:  # a folder, so no hub is asked
+        processes = [psutil.Process(served.process.pid), *served.descendants()]
+        sockets = [each for process in processes for each in process.net_connections()]
+        addresses = {end.ip for each in sockets for end in (each.laddr, each.raddr) if end}
+        assert len(sockets) > 10 and addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+
         pids = [process.pid for process in served.descendants()]
         workers = [worker["pid"] for worker in served.status()["replicas"][0]["workers"]]
         assert set(workers) < set(pids)
