@@ -3,7 +3,10 @@
 import json
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
+from typing import Annotated, Literal
 
+import pydantic
 import pytest
 
 from shardwell.cluster.engine.grammar import GrammarGuide, load_vocabulary
@@ -19,8 +22,19 @@ from tests.support.templates import CLOCK, LLAMA3, QWEN, QWEN3, QWQ, WEATHER, ma
 VOCABULARY = 49152 + 4
 AGE = {"type": "object", "properties": {"age": {"type": "integer"}}, "required": ["age"]}
 TREE = {"type": "array", "items": {"$ref": "#"}}
+ITSELF = {"$ref": "#"}
 TOOLS = {"tools": [WEATHER, CLOCK]}
 STRICT = {"tools": [{"function": WEATHER["function"] | {"strict": True}}]}
+
+
+class File(pydantic.BaseModel):
+    kind: Literal["file"] = "file"
+    format: Path
+
+
+class Folder(pydantic.BaseModel):
+    kind: Literal["folder"] = "folder"
+    inner: Annotated["File | Folder", pydantic.Field(discriminator="kind")]
 
 
 def tool(name, parameters):
@@ -43,6 +57,30 @@ CASES = {
     "space": (QWEN, {"json_object": True}, {}, ["{ }"], ["{" + " " * 200 + "}"]),
     "schema": (QWEN, {"json": AGE}, {}, ['{"age":3}'], ['{"age": "3"}', "{}", '{"age":3} x']),
     "schema as text": (QWEN, {"json": json.dumps(TREE)}, {}, ["[[], [[]]]"], ["[1]"]),
+    "tagged union": (
+        QWEN,
+        {"json": Folder.model_json_schema()},
+        {},
+        ['{"kind": "folder", "inner": {"kind": "file", "format": "a/b"}}'],
+        ['{"kind": "folder", "inner": {"format": "a"}}', '{"kind": "folder", "inner": {}}'],
+    ),
+    "keywords that ask for nothing": (
+        QWEN,
+        {"json": AGE | {"propertyNames": {"type": "string"}, "uniqueItems": False}},
+        {},
+        ['{"age": 3}'],
+        ["{}"],
+    ),
+    "a part used twice": (
+        QWEN,
+        None,
+        {
+            "tools": [tool("a", {"properties": {"x": ITSELF, "y": ITSELF}})],
+            "tool_choice": "required",
+        },
+        [hermes("a", x={}, y={"x": {}})],
+        [hermes("a", y=1)],
+    ),
     "regex": (QWEN, {"regex": r'^\d+/\w"\n?$'}, {}, ['12/a"'], ["12/", 'x/a"']),
     "choice": (QWEN, {"choice": ["no", "not", 'a"\\🙂']}, {}, ["no", "not", 'a"\\🙂'], ["n"]),
     "opened": (QWQ, {"choice": ["no"]}, {}, ["Hm, {.\n</think>\n\nno"], ["Hm\n</think>\n\nyes"]),
@@ -152,6 +190,16 @@ def chain(length):
     return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "null"}}}
 
 
+def tagged_chain(length):
+    """Its links have targets only once each oneOf has been rewritten."""
+    tag = {"discriminator": {"propertyName": "kind"}}
+    links = {
+        f"d{i}": tag | {"oneOf": [{"items": {"$ref": f"#/$defs/d{i + 1}/anyOf/0"}}]}
+        for i in range(length)
+    }
+    return {"$ref": "#/$defs/d0", "$defs": links}
+
+
 def fan(width):
     kinds = {f"d{i}": {"items": {"$ref": "#/$defs/leaf"}} for i in range(width)}
     options = [{"$ref": f"#/$defs/{name}"} for name in kinds]
@@ -172,6 +220,7 @@ def test_a_schema_at_the_limits_is_enforced(schema):
         ({"json": {"$ref": "#/$defs/Missing"}}, "Missing"),
         ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
         ({"json": chain(126)}, "nest 257 levels"),
+        ({"json": tagged_chain(200)}, "could nest"),
         ({"json": chain(10_000)}, "10001 distinct"),  # this one overflowed the compiler's stack
         ({"json": {"$ref": "other.json"}}, "must have the form"),
         ({"json": "{"}, "not valid JSON"),
