@@ -183,10 +183,11 @@ class JobMaker:
         return wanted
 
     def _too_long(self, field: str, fact: str) -> InvalidRequestError:
-        # LiteLLM recognises this error by OpenAI's opening words, and LangChain by its code.
+        # LiteLLM knows this error by OpenAI's opening words, LangChain by "prompt is too long".
         problem = (
             f"This model's maximum context length is {self.model.max_model_len} tokens, answer "
-            f"included, but {fact}. Send or ask for fewer, or raise max_model_len."
+            f"included, but {fact}. So the prompt is too long: send or ask for fewer, or raise "
+            "max_model_len."
         )
         return invalid(field, problem, ContextLengthError)
 

@@ -146,10 +146,11 @@ def test_too_long_a_prompt_gets_a_400_with_both_numbers(backend, client, prompt,
     assert refusal.value.code == "context_length_exceeded" and not backend.requests
 
 
-def test_langchain_can_tell_a_full_context_by_its_code(backend, http):
+def test_clients_can_tell_a_full_context(backend, http):
     body = {"messages": HI, "max_completion_tokens": 2048}
     error = http.post("/v1/chat/completions", json=body).json()["error"]
     assert (error["code"], error["param"]) == ("context_length_exceeded", "max_completion_tokens")
+    assert "prompt is too long" in error["message"]  # what LangChain looks for
 
 
 @pytest.mark.parametrize("stream", [False, True])
