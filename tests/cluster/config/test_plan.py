@@ -95,7 +95,7 @@ def test_hundreds_of_unquantised_modules_do_not_slow_a_refusal(tmp_path):
     quantization = {"quant_method": "fp8", "modules_to_not_convert": skipped}
     folder, start = model_folder(tmp_path, quantization_config=quantization), time.process_time()
     assert "more GPUs" in planned(folder, "--gpu-memory", "8GiB", "-tp", 2)["problem"]
-    assert time.process_time() - start < 10  # about 0.3 s; minutes if each pattern is recompiled
+    assert time.process_time() - start < 10  # more patterns than the re module caches
 
 
 def test_without_a_card_size_it_gives_needs_and_no_verdict(tmp_path):

@@ -1,52 +1,66 @@
-"""Each layout, experts and LoRA through the Numba and Triton kernels, as whole models."""
+"""Every family and format, and LoRA, as whole models on Numba and Triton at TP 1, 2 and 3."""
 
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 
 from shardwell.kernels.cpu import CpuKernels
+from shardwell.workers.checkpoint.formats import FORMATS
 from shardwell.workers.checkpoint.source import locate_adapter
+from shardwell.workers.models.families import FAMILIES
 from tests.support.adapters import tiny_adapter
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.gpu_process import triton_process
 from tests.support.quantized import tiny_quantized
-from tests.support.ranks import Ranks, assert_same_logprobs, prompt
+from tests.support.ranks import Ranks, prompt
 
-#: A family, its format, that format's options, and whether to add an adapter.
+RS_LORA = {"use_rslora": True, "rank_pattern": {"k_proj": 20}, "alpha_pattern": {"q_proj": 3}}
+#: A family, its format, that format's options, and those of its adapter if it has one.
 CASES = {
-    "gptq act-order with LoRA": ("qwen2", "gptq", {"act_order": True}, True),
-    "act-order experts": ("qwen3_moe", "gptq", {"act_order": True, "group_size": 64}, False),
-    "fp8 with LoRA": ("phi3", "fp8", {"group_size": 48}, True),
-    "w8a16": ("glm4", "compressed-tensors", {"bits": 8, "group_size": -1}, False),
-    "dense experts": ("mixtral", None, {}, False),
-    "awq": ("mistral", "awq", {}, False),
-    "fp8 experts": ("mixtral", "fp8", {}, False),
-    "int8 while loading": ("llama", "int8", {}, True),
+    "gptq act-order with LoRA": ("qwen2", "gptq", {"act_order": True}, {}),
+    "act-order experts": ("qwen3_moe", "gptq", {"act_order": True, "group_size": 64}, None),
+    "fp8 with LoRA": ("phi3", "fp8", {"group_size": 48}, {}),
+    "w4a16": ("qwen3", "compressed-tensors", {"symmetric": True}, None),
+    "w8a16": ("glm4", "compressed-tensors", {"bits": 8, "group_size": -1}, None),
+    "dense with rsLoRA": ("glm", None, {}, RS_LORA),
+    "dense experts": ("mixtral", None, {}, None),
+    "awq": ("mistral", "awq", {}, None),
+    "fp8 experts": ("mixtral", "fp8", {}, None),
+    "int8 while loading": ("llama", "int8", {}, {}),
 }
+FIXTURES = Path(__file__).parents[1] / "checkpoint/fixtures"
+MAKERS = sorted(path.parent.name for path in FIXTURES.glob("*/config.json"))
 
 
 def materials(case, **overrides):
-    family, method, options, adapted = CASES[case]
+    family, method, options, lora = CASES[case]
     base = tiny_checkpoint(family, **overrides)
     folder = base if method in (None, "int8") else tiny_quantized(method, base, **options).folder
-    return folder, "int8" if method == "int8" else None, tiny_adapter(base) if adapted else None
+    adapter = None if lora is None else tiny_adapter(base, **lora)
+    return folder, "int8" if method == "int8" else None, adapter
 
 
-def check(kernels, size, folder, quantization, adapter):
-    def logprobs(*back_end):
-        ranks = Ranks(folder, size, *back_end, quantization=quantization)
+def check(kernels, folder, quantization=None, adapter=None):
+    def logprobs(*placement):
+        ranks = Ranks(folder, *placement, quantization=quantization)
         if adapter:
             ranks.set_adapters([locate_adapter("a", str(adapter), ranks.config.spec)])
-        return ranks.logprobs(prompt(14), prompt(2, seed=1), adapter_ids=[0 if adapter else -1, -1])
+        vocab_size = ranks.config.spec.vocab_size
+        prompts = prompt(14, 0, vocab_size), prompt(2, 1, vocab_size)
+        return ranks.logprobs(*prompts, adapter_ids=[0 if adapter else -1, -1])
 
-    assert_same_logprobs(logprobs(kernels), logprobs())
+    expected = logprobs()
+    for size in (1, 2, 3):
+        # Tighter than the reference is held to transformers, so that the two errors cannot add up.
+        torch.testing.assert_close(logprobs(size, kernels), expected, atol=1e-3, rtol=0)
 
 
 def check_in_the_interpreter(*arguments):
     from shardwell.kernels.gpu import GpuKernels
 
-    check(partial(GpuKernels, torch.float32, "cpu"), 2, *arguments)
+    check(partial(GpuKernels, torch.float32, "cpu"), *arguments)
 
 
 @pytest.fixture(scope="module")
@@ -56,15 +70,29 @@ def call():
         yield call
 
 
+def test_the_cases_have_every_family_and_format():
+    assert {case[0] for case in CASES.values()} == {family.model_type for family in FAMILIES}
+    assert {case[1] for case in CASES.values()} == {None, *FORMATS}
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_numba(case):
-    for size in (1, 2, 3):
-        check(partial(CpuKernels, torch.float32), size, *materials(case))
+    check(partial(CpuKernels, torch.float32), *materials(case))
 
 
-@pytest.mark.parametrize("case", list(CASES)[:5])
+@pytest.mark.parametrize("name", MAKERS)
+def test_numba_on_what_the_makers_pack(name):
+    check(partial(CpuKernels, torch.float32), FIXTURES / name)
+
+
+@pytest.mark.parametrize("case", CASES)
 def test_triton(call, case):
     call("check_in_the_interpreter", *materials(case, num_hidden_layers=1))
+
+
+@pytest.mark.parametrize("name", ["autogptq-8-per-row", "ct-fp8-per-row"])  # which CASES lack
+def test_triton_on_what_the_makers_pack(call, name):
+    call("check_in_the_interpreter", FIXTURES / name)
 
 
 @pytest.mark.parametrize("method", ["gptq", "fp8"])
