@@ -44,6 +44,8 @@ class Rehearsal:
                 yield self._prefill(size, 1, late=True)
             if size <= self._max_rows:
                 yield self._demanding(self.decodes(size))
+        if budget <= _SHORT:  # the longest chunk may be the only one that attention cuts into tiles
+            yield self._prefill(budget, 0)
         yield self._busiest()
 
     def largest(self) -> Iterator[Step]:
