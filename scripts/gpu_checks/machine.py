@@ -7,6 +7,7 @@ import torch
 
 from gpu_checks.findings import Finding
 from gpu_checks.rig import Rig
+from shardwell.workers.runner.backends import require_triton
 
 
 def run(rig: Rig) -> Iterator[Finding]:
@@ -24,3 +25,4 @@ def run(rig: Rig) -> Iterator[Finding]:
         nccl = ".".join(map(str, torch.cuda.nccl.version()))
         libraries = f"CUDA {torch.version.cuda}, Triton {version('triton')}, NCCL {nccl}"
         yield Finding("software", detail=f"torch {torch.__version__}, {libraries}")
+        yield rig.attempt("Triton starts", require_triton)

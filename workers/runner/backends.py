@@ -1,6 +1,7 @@
 """Choosing a set of kernels. Each is imported only when chosen, as Numba and Triton are slow to."""
 
 import importlib
+import subprocess
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from shardwell.kernels.interface import Kernels
 from shardwell.kernels.reference import ReferenceKernels
 from shardwell.workers.config import RunnerConfig
+from shardwell.workers.errors import ConfigError
 
 AnyKernels = Kernels[Any, Any, Any]
 
@@ -21,10 +23,26 @@ def choose_kernels(config: RunnerConfig, threads: int) -> AnyKernels:
     if config.device == "cuda":
         from shardwell.kernels.gpu import GpuKernels
 
-        return GpuKernels(dtype)
+        kernels = GpuKernels(dtype)
+        require_triton()
+        return kernels
     from shardwell.kernels.cpu import CpuKernels
 
     return CpuKernels(dtype, threads)
+
+
+def require_triton() -> None:
+    """Build Triton's link to the driver now. Left alone, it would fail after the weights load."""
+    import triton
+
+    try:
+        triton.runtime.driver.active.get_current_device()
+    except (RuntimeError, OSError, AssertionError, subprocess.CalledProcessError) as error:
+        raise ConfigError(
+            "Triton cannot start. It needs a C compiler, Python's headers (on Debian or Ubuntu: "
+            "apt install gcc python3-dev), libcuda.so.1 and a cache folder that it can write to "
+            f"(TRITON_CACHE_DIR). It said: {error}"
+        ) from error
 
 
 def preload(config: RunnerConfig) -> None:
