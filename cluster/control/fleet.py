@@ -99,13 +99,18 @@ class Fleet:
             # One replica's new GPUs may be another's old ones, so they must change together.
             await self.replace(stale, blueprint)
         else:
-            # Those that serve nobody go first, so that capacity is at its highest for the rest.
-            for index in sorted(stale, key=lambda i: i in self.keepers and self.keepers[i].serving):
+            for index in sorted(stale, key=lambda index: self._turn(index, moved)):
                 await self.replace([index], blueprint)
         self.blueprint = blueprint
         for keeper in self.keepers.values():
             keeper.blueprint = blueprint
         self._home.changed()
+
+    def _turn(self, index: int, moved: bool) -> int:
+        """Those that serve nobody go first, so that capacity is at its highest for the rest."""
+        if index in self.keepers:
+            return int(self.keepers[index].serving)
+        return 2 if moved else 0  # an added replica may need the seats that the others give up
 
     def _stale(self, index: int, blueprint: Blueprint) -> bool:
         keeper = self.keepers[index]
