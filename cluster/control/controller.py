@@ -23,7 +23,7 @@ from shardwell.cluster.errors import DeploymentError
 from shardwell.cluster.placement.connection import NAMESPACE
 from shardwell.cluster.placement.seats import Seat
 from shardwell.cluster.status import State, Status
-from shardwell.workers.checkpoint.source import Adapter
+from shardwell.workers.checkpoint.source import Adapter, fetch_weights
 from shardwell.workers.errors import ShardwellError
 from shardwell.workers.process import Identity, settle
 
@@ -244,6 +244,9 @@ class Controller:
     async def restart(self, replica: int | None, rank: int | None) -> None:
         if rank is not None and replica is None and len(self._keepers) > 1:
             raise DeploymentError("There are several replicas. Name one with --replica.")
+        source = self._fleet.blueprint.runner.source
+        if source.sample:  # if the folder's weights were overwritten, nothing would come back
+            await asyncio.to_thread(fetch_weights, source, lambda *progress: None)
         for keeper in self._chosen(replica):
             if rank is None:
                 await self._fleet.replace([keeper.index], self._fleet.blueprint)

@@ -48,6 +48,12 @@ def broken(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def newer(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("newer") / "model"
+    return shutil.copytree(tiny_checkpoint(seed=1, vocab_size=333), folder)
+
+
+@pytest.fixture(scope="module")
 def handle(deploy, address, broken):
     failed = deploy(broken, replicas=1)
     assert failed.returncode == 1 and "Traceback" not in failed.stderr
@@ -159,12 +165,12 @@ def test_a_change_that_does_not_come_up_is_rolled_back(handle, deploy, broken):
     assert answers == {expected} and handle.status().state == "ready"
 
 
-def test_an_update_never_mixes_weights_within_an_answer(handle, deploy):
+def test_an_update_never_mixes_weights_within_an_answer(handle, deploy, newer):
     old, before = answer(handle), processes(handle)
     for replica in (0, 1):
         sabotage.slow_down(handle, 0.02, replica)
     with load(handle) as answers:
-        done = deploy(tiny_checkpoint(seed=1, vocab_size=333), replicas=1)
+        done = deploy(newer, replicas=1)
         assert done.returncode == 0, done.stderr
         new = answer(handle)
         until(lambda: new in answers)
@@ -177,3 +183,11 @@ def test_with_one_replica_requests_wait_for_a_restart(handle, address):
     with load(handle) as answers:
         assert shardwell("restart", NAME, "--address", address).returncode == 0
     assert answers == {expected} and not any(map(alive, before))
+
+
+def test_a_restart_over_overwritten_weights_is_refused_and_harms_nothing(handle, address, newer):
+    expected, before = answer(handle), processes(handle)
+    shutil.copy(tiny_checkpoint(seed=2, vocab_size=333) / "model.safetensors", newer)
+    done = shardwell("restart", NAME, "--address", address)
+    assert done.returncode == 1 and "not those that the deployment started with" in done.stderr
+    assert processes(handle) == before and answer(handle) == expected

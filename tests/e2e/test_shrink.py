@@ -9,7 +9,9 @@ import ray
 from shardwell import LLM, SamplingParams
 from shardwell.cluster.placement.connection import lease
 from tests.support import sabotage
+from tests.support.adapters import tiny_adapter
 from tests.support.checkpoints import tiny_checkpoint
+from tests.support.quantized import tiny_quantized
 from tests.support.served import until
 
 PROMPTS = ["one", "two", "three"]
@@ -17,14 +19,18 @@ PARAMS = [SamplingParams(seed=1, temperature=t, max_tokens=80, ignore_eos=True) 
 
 
 def tokens(llm):
-    return [r.outputs[0].token_ids for r in llm.generate(PROMPTS, PARAMS, use_tqdm=False)]
+    results = llm.generate(PROMPTS, PARAMS, model="tuned", use_tqdm=False)
+    return [result.outputs[0].token_ids for result in results]
 
 
 @pytest.fixture(scope="module")
 def llm():
-    held = lease()
-    settings = {"tensor_parallel_size": 3, "watchdog": {"standby": 1}}
-    with LLM(tiny_checkpoint(), device="cpu", **settings) as llm:
+    """With all that a new rank has to get right: experts, act-order int4 and an adapter."""
+    held, base = lease(), tiny_checkpoint("qwen3_moe")
+    adapter = tiny_adapter(base, target_modules=["q_proj", "v_proj", "o_proj"])
+    folder = tiny_quantized(base=base, act_order=True).folder
+    settings = {"lora_modules": {"tuned": str(adapter)}, "watchdog": {"standby": 1}}
+    with LLM(folder, device="cpu", dtype="float32", tensor_parallel_size=3, **settings) as llm:
         yield llm
     held.release()
 
