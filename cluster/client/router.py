@@ -25,6 +25,7 @@ from shardwell.cluster.errors import (
 from shardwell.cluster.placement.child import future_of
 from shardwell.cluster.protocol import Request, ServedModel
 from shardwell.cluster.status import Status
+from shardwell.cluster.text.validation import ContextLengthError
 from shardwell.cluster.wire import Abort, Connection, Outputs, ToClient, dial
 
 _ERRORS = {
@@ -126,8 +127,9 @@ class Router:
         room = min(cache or model.max_model_len, model.max_model_len)
         if length + (request.max_tokens > 0) > room:
             limit = "max_model_len is" if room == model.max_model_len else "the KV cache holds"
-            raise InvalidRequestError(
-                f"The prompt has {length} tokens, and {limit} {room}, the answer included.",
+            raise ContextLengthError(
+                f"The prompt is too long: it has {length} tokens, "
+                f"and {limit} {room}, the answer included.",
                 "prompt",
             )
 

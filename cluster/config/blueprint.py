@@ -27,6 +27,7 @@ _FORWARDED = (
     "NCCL_",
     "TORCH_NCCL_",
     "GLOO_",
+    "TRITON_",
     "HF_",
     "HUGGING_FACE_",
     "HUGGINGFACE_",

@@ -175,7 +175,7 @@ def http(tiny):
         yield http
 
 
-@settings(max_examples=200)
+@settings(max_examples=300)
 @given(sent=api_fuzz.requests())
 def test_fuzzing_gives_no_5xx_and_no_worker_fault(http, sent):
     api_fuzz.check_answer(http.post(sent[0], content=sent[1]))
