@@ -3,8 +3,29 @@
 # Arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+export PATH="$PWD/.venv/bin:$PATH:/usr/sbin"
+
+# For the tests of the ops scripts, the monitoring files and the cluster rehearsal.
+install_programs() {
+    local pair missing=()
+    for pair in sshd:openssh-server ssh:openssh-client rsync:rsync ip:iproute2 pgrep:procps \
+        curl:curl strace:strace shellcheck:shellcheck promtool:prometheus; do
+        command -v "${pair%:*}" >/dev/null || missing+=("${pair#*:}")
+    done
+    ((${#missing[@]})) || return 0
+    # Two of them bring servers, which must not start on a machine that somebody uses.
+    if ((EUID == 0)) && [[ ! -d /run/systemd/system ]] && command -v apt-get >/dev/null; then
+        export DEBIAN_FRONTEND=noninteractive RUNLEVEL=1
+        apt-get update -qq
+        apt-get install -qq --no-install-recommends "${missing[@]}" >/dev/null
+    else
+        echo "Tests that need these Debian packages will be skipped: ${missing[*]}" >&2
+    fi
+}
+
+install_programs &
 scripts/setup.sh test
-export PATH="$PWD/.venv/bin:$PATH"
+wait $!
 
 ruff check .
 ruff format --check .

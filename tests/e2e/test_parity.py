@@ -1,15 +1,19 @@
 """The scheduler and real runners together, against transformers and peft, at several TP sizes."""
 
 import copy
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from llguidance import LLMatcher
 from safetensors.torch import load_file, save_file
 
 from shardwell.cluster.engine.followers import Followers
+from shardwell.cluster.engine.grammar import GrammarGuide, load_vocabulary
 from shardwell.cluster.engine.lookup import Speculation
+from shardwell.cluster.protocol import Constraint
 from shardwell.parallel.group import GroupError
 from shardwell.workers.checkpoint.source import fetch_weights, locate, locate_adapter
 from shardwell.workers.spec import read_spec
@@ -115,6 +119,25 @@ def test_seeded_tokens_do_not_depend_on_batch_chunks_preemption_or_ranks(
         assert tokens_of(engine, requests, max_num_batched_tokens=6) == alone
         assert tokens_of(engine, requests, num_blocks=9) == alone
         assert engine.scheduler.counters.preemptions
+
+
+def test_structured_output_survives_preemption():
+    folder, pattern = tiny_checkpoint(), "[a-z]{30}[0-9]{30}"
+    vocabulary = load_vocabulary(folder, read_spec(folder).vocab_size)
+    form = Constraint(LLMatcher.grammar_from_regex(pattern))
+
+    def answers(engine, **scheduler):
+        engine.reset(**scheduler)
+        asked = [request(prompt_of(20, seed), 80, temperature=1.0, seed=seed) for seed in range(3)]
+        completions = [engine.submit(each, GrammarGuide(vocabulary, form, ())) for each in asked]
+        engine.generate()
+        return [vocabulary.decode_str(completion.tokens) for completion in completions]
+
+    with local_engine(folder) as engine:
+        undisturbed = answers(engine)
+        assert answers(engine, num_blocks=8) == undisturbed
+        assert engine.scheduler.counters.preemptions
+    assert all(re.fullmatch(pattern, answer) for answer in undisturbed)
 
 
 @pytest.mark.parametrize("size", [1, 2])
