@@ -38,11 +38,11 @@ class _Connection:
         self.leases = 0
         self._pid = os.getpid()
         self._own_token = token is not None
-        self._worker_id: str | None = None
+        self._session: tuple[str, str] | None = None
         self._closed = False
         try:
             _init_ray(address, token)
-            self._worker_id = ray.get_runtime_context().get_worker_id()
+            self._session = _session()
         except BaseException:
             ray.shutdown()
             self.close()
@@ -51,7 +51,7 @@ class _Connection:
     @property
     def current(self) -> bool:
         """False once the caller has shut Ray down behind our back."""
-        return ray.is_initialized() and ray.get_runtime_context().get_worker_id() == self._worker_id
+        return ray.is_initialized() and _session() == self._session
 
     def close(self) -> None:
         if self._closed or os.getpid() != self._pid:  # a fork does not own its parent's Ray
@@ -65,6 +65,12 @@ class _Connection:
                 self.embedded.stop()
             if self._own_token and not ray.is_initialized():
                 AuthenticationTokenLoader.instance().reset_cache()
+
+
+def _session() -> tuple[str, str]:
+    """The worker id alone will not do: the first job of every Ray has the same one."""
+    context = ray.get_runtime_context()
+    return context.get_node_id(), context.get_worker_id()
 
 
 _lock = threading.RLock()  # re-entrant, since the garbage collector may release a lease

@@ -25,6 +25,7 @@ from tests.support.shapes import model_folder
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
+    lease().release()  # an earlier embedded Ray must not be mistaken for this one
     folder = tmp_path_factory.mktemp("shared")
     near, far = FakeGpus(folder, 1, host="near"), FakeGpus(folder, 6, host="far")
     temp = tempfile.mkdtemp(dir="/tmp")  # short enough for Ray's sockets
