@@ -8,7 +8,7 @@
 #   --restart      run `ray up` even so, to install new code; that ends every deployment
 #   --timeout      how long hosts get to install and join (1800)
 #
-# Exit codes: 0 serving, 2 bad arguments or cluster file, 3 `ray up` failed,
+# Exit codes: 0 serving, 2 bad arguments or cluster file, 3 no head, or `ray up` failed,
 # 4 a host did not join, 5 the deployment failed (an update has been rolled back).
 set -euo pipefail
 # shellcheck source=scripts/ops/common.sh
@@ -32,7 +32,20 @@ deployment=${files[1]}
 [[ -z $wheel || -f $wheel ]] || die 2 "There is no file $wheel."
 read_cluster_file "${files[0]}"
 
-if [[ -z $restart ]] && on_head running &>/dev/null; then
+# `ray up` ends every deployment, so a head that merely did not answer must not pass for down.
+is_up() {
+    local code=0
+    on_head running &>/dev/null || code=$?
+    ((code)) || return 0
+    if [[ -n $head_host ]]; then
+        ((code == 1 || code == 127)) || die 3 "The head, $head_host, does not answer ssh."
+    elif ray get-head-ip "$cluster_file" &>/dev/null </dev/null; then
+        die 3 "The head exists, but does not say that Ray runs. Try again, or add --restart."
+    fi
+    return 1
+}
+
+if [[ -z $restart ]] && is_up; then
     [[ -z $wheel ]] || die 2 "The cluster is up. Add --restart to install $wheel on it."
     say "The cluster is up already, and keeps the code that it has."
 else

@@ -84,6 +84,12 @@ def test_a_running_cluster_is_deployed_to_but_not_restarted(script, cluster, dep
     assert not any(call.startswith("ray") for call in done.calls)
 
 
+def test_a_head_that_does_not_answer_is_not_restarted(script, cluster, deployment):
+    done = script("cluster_up", cluster, deployment, ssh="exit 255")
+    assert done.returncode == 3 and "does not answer" in done.stderr
+    assert not any(call.startswith("ray") for call in done.calls)
+
+
 @pytest.mark.parametrize(("fails", "code"), [("up --yes", 3), ("py wait", 4), (" deploy ", 5)])
 def test_each_step_of_bringing_up_has_its_exit_code(script, cluster, deployment, fails, code):
     (cluster.parent / "x.whl").touch()
