@@ -1,5 +1,6 @@
 """Forming one generation's group, on a store of its own and without torch's global state."""
 
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -19,6 +20,8 @@ Transport = Literal["auto", "gloo", "nccl"]
 _POLL_S = 0.02
 # Lets a wait that knows which ranks are late say so before the general deadline does.
 _GRACE_S = 0.25
+# A GroupError blames nobody, and this rank's own device is at fault.
+_OWN_FAULT = re.compile("cuda (error|out of memory)", re.IGNORECASE)
 
 
 def form_group(
@@ -92,5 +95,7 @@ def _unless_cancelled(
         cause = "was cancelled" if cancelled.is_set() else "timed out"
         raise GroupError(f"The group could not form: it {cause}")
     if isinstance(result := outcome.result(), str):
+        if _OWN_FAULT.search(result):
+            raise RuntimeError(f"NCCL could not start: {result}")
         raise GroupError(f"The group could not form: {result}")
     return result

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Literal, TypeVar
 from shardwell.workers.channel import Hello, StepChannel
 from shardwell.workers.checkpoint.source import Adapter
 from shardwell.workers.config import RunnerConfig
-from shardwell.workers.device import name_device, pin_gpu
+from shardwell.workers.device import UnusableGpuError, name_device, pin_gpu
 from shardwell.workers.errors import ShardwellError
 from shardwell.workers.process import Identity, settle
 
@@ -239,6 +239,8 @@ class Worker:
         cause = self._named(f"{type(error).__name__}: {error}")
         if isinstance(error, GroupError | ExchangeAborted | ConnectionError):
             return Fault("collective", cause)
+        if isinstance(error, UnusableGpuError):
+            return Fault("device_error", str(error))
         if isinstance(error, ShardwellError):
             return Fault("refused", self._named(str(error)))
         if is_out_of_memory(error):

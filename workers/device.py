@@ -6,15 +6,20 @@ import re
 from shardwell.workers.errors import ConfigError
 
 
+class UnusableGpuError(ConfigError):
+    """CUDA cannot open the GPU: a wrong build of torch, or a card that has failed."""
+
+
 def pin_gpu(uuid: str) -> None:
     """Make ``uuid`` the only GPU that this process can see, and check that CUDA agrees."""
     os.environ["CUDA_VISIBLE_DEVICES"] = uuid
     import torch
 
     if not torch.cuda.is_available():
-        raise ConfigError(
+        raise UnusableGpuError(
             f"torch {torch.__version__} cannot use this GPU. Install a CUDA build of torch that "
-            "suits the driver (`shardwell doctor` shows both), or set device: cpu."
+            "suits the driver (`shardwell doctor` shows both), or set device: cpu. "
+            "If it worked before, the card has failed: see `dmesg`."
         )
     count = torch.cuda.device_count()
     seen = [f"GPU-{torch.cuda.get_device_properties(index).uuid}" for index in range(count)]

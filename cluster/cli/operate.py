@@ -8,6 +8,7 @@ import typer
 from shardwell.cluster.cli.options import Address, Name, Replica
 from shardwell.cluster.config.files import load_settings
 from shardwell.cluster.config.flags import with_settings_flags
+from shardwell.cluster.errors import DeploymentError
 
 
 @with_settings_flags
@@ -29,7 +30,7 @@ def deploy(
             deployment = Deployment.find(settings.name)
             if deployment and not deployment.status().error:
                 deployment.update(settings, watch)
-                status = deployment.status()
+                status = deployment.wait_ready(watch)
             else:
                 if deployment:
                     deployment.stop()
@@ -42,6 +43,8 @@ def deploy(
     finally:
         lease.release()
     print(f"{status.name} is {status.state}: {status.model} at {status.endpoint}/v1")
+    if status.state == "draining":
+        raise DeploymentError(f"It takes no requests until `shardwell drain {status.name} --undo`.")
 
 
 def restart(

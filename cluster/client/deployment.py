@@ -131,7 +131,7 @@ class Deployment:
         return lines, dict(offsets)
 
     def wait_ready(self, watch: Watcher | None = None) -> Status:
-        while (status := self.status()).state == "starting":
+        while (status := self.status()).state in ("starting", "recovering"):
             if watch:
                 watch(status)
             time.sleep(_WATCH_S)

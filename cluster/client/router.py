@@ -87,9 +87,9 @@ class Router:
 
     @property
     def healthy(self) -> bool:
-        """True during a rolling restart too: a draining replica still makes tokens."""
+        """Whether a new request would start at once."""
         up = self._routes.state != "starting" and not self._routes.refusal
-        return up and any(line.ready for line, _ in self._lines.values())
+        return up and any(line.good for line, _ in self._lines.values())
 
     @property
     def live(self) -> bool:

@@ -23,7 +23,7 @@ from shardwell.cluster.errors import DeploymentError
 from shardwell.cluster.placement.connection import NAMESPACE
 from shardwell.cluster.placement.seats import Seat
 from shardwell.cluster.status import State, Status
-from shardwell.workers.checkpoint.source import Adapter, fetch_weights
+from shardwell.workers.checkpoint.source import Adapter, check_adapter, fetch_weights
 from shardwell.workers.errors import ShardwellError
 from shardwell.workers.process import Identity, settle
 
@@ -55,6 +55,14 @@ def _operation(method: Callable[P, Awaitable[None]]) -> Callable[P, Awaitable[st
     return run
 
 
+def _check_files(blueprint: Blueprint) -> None:
+    """If a folder has been overwritten since the start, no replica would come back."""
+    if blueprint.runner.source.sample:
+        fetch_weights(blueprint.runner.source, lambda *progress: None)
+    for adapter in blueprint.adapters:
+        check_adapter(adapter, blueprint.runner.spec)
+
+
 class Controller:
     def __init__(self, blueprint: Blueprint, http: bool) -> None:
         context, me = ray.get_runtime_context(), settle(blueprint.env)
@@ -67,8 +75,9 @@ class Controller:
         self._change = asyncio.Event()
         self._version = time.time_ns()
         self._started = False
-        self._draining = False
-        self._refusal: str | None = None
+        self._drained = False
+        self._stopping = False
+        self._closed = False
         self._error: str | None = None
         self._memo_key = f"controller/{context.get_actor_id()}".encode()
         self._memo = b""
@@ -80,10 +89,12 @@ class Controller:
         """If Ray has restarted this actor, go on with the latest settings, not the first."""
         if memo := internal_kv._internal_kv_get(self._memo_key, namespace=NAMESPACE):
             self._fleet.blueprint, self._port = pickle.loads(memo)
+            self._started = True  # so a replica that cannot be placed now does not fail the rest
 
     def _remember(self) -> None:
-        memo = pickle.dumps((self._fleet.blueprint, self._doorman and self._doorman.port))
-        if memo != self._memo and not self._error:
+        port = self._doorman.port if self._doorman else self._port
+        memo = pickle.dumps((self._fleet.blueprint, port))
+        if memo != self._memo and self._started and not self._error:
             self._memo = memo
             internal_kv._internal_kv_put(self._memo_key, memo, namespace=NAMESPACE)
 
@@ -96,6 +107,17 @@ class Controller:
     @property
     def _keepers(self) -> list[Keeper]:
         return [keeper for _, keeper in sorted(self._fleet.keepers.items())]
+
+    @property
+    def _out_of_service(self) -> bool:
+        working = {keeper.index for keeper in self._keepers if not keeper.error}
+        return self._drained or bool(working and working <= self._fleet.drained)
+
+    @property
+    def _refusal(self) -> str | None:
+        if self._closed:
+            return "The deployment is stopping."
+        return "The deployment is drained for maintenance." if self._out_of_service else None
 
     async def _run(self) -> None:
         try:
@@ -111,7 +133,7 @@ class Controller:
     async def _start(self) -> None:
         async with self._operating:
             self._fleet.start()
-            parts: list[Keeper | Doorman] = [*self._keepers]
+            parts: list[Keeper | Doorman] = [] if self._started else [*self._keepers]
             if self._http:
                 self._doorman = Doorman(self._home, self._fleet.blueprint, self._port)
                 self._doorman.start()
@@ -122,8 +144,9 @@ class Controller:
 
     async def _supervise(self) -> None:
         """Give up when no replica is left. While one is, try the failed ones again now and then."""
+        revive_at = 0.0
         while True:
-            quiet = not await self._next_change(_REVIVE_EVERY_S)
+            await self._next_change(_REVIVE_EVERY_S / 10)
             if self._operating.locked():
                 continue
             if self._doorman and self._doorman.error:
@@ -131,21 +154,23 @@ class Controller:
             failed = [keeper for keeper in self._keepers if keeper.error]
             if len(failed) == len(self._keepers):
                 raise DeploymentError(failed[0].error)
-            if quiet and not self._draining:
+            if not failed or not revive_at:
+                revive_at = time.monotonic() + _REVIVE_EVERY_S if failed else 0
+            elif time.monotonic() > revive_at and not self._stopping:
+                revive_at = 0
                 async with self._operating:
                     for keeper in failed:
                         await self._fleet.revive(keeper)
 
-    async def _next_change(self, timeout_s: float) -> bool:
+    async def _next_change(self, timeout_s: float) -> None:
         with contextlib.suppress(TimeoutError):
-            return await asyncio.wait_for(self._change.wait(), timeout_s)
-        return False
+            await asyncio.wait_for(self._change.wait(), timeout_s)
 
     def _state(self) -> State:
         states = {keeper.state for keeper in self._keepers}
         if self._error:
             return "failed"
-        if self._draining:
+        if self._stopping or self._out_of_service:
             return "draining"
         if not self._started:
             return "starting"
@@ -220,6 +245,8 @@ class Controller:
     @_operation
     async def update(self, blueprint: Blueprint) -> None:
         before = self._fleet.blueprint
+        if self._doorman and blueprint.model != before.model:
+            await self._doorman.check(blueprint.model)
         await self._fleet.update(blueprint)
         if self._doorman and self._doorman.door != Door.of(blueprint):
             try:
@@ -244,10 +271,8 @@ class Controller:
     async def restart(self, replica: int | None, rank: int | None) -> None:
         if rank is not None and replica is None and len(self._keepers) > 1:
             raise DeploymentError("There are several replicas. Name one with --replica.")
-        source = self._fleet.blueprint.runner.source
-        if source.sample:  # if the folder's weights were overwritten, nothing would come back
-            await asyncio.to_thread(fetch_weights, source, lambda *progress: None)
-        for keeper in self._chosen(replica):
+        await asyncio.to_thread(_check_files, self._fleet.blueprint)
+        for keeper in sorted(self._chosen(replica), key=lambda keeper: keeper.serving):
             if rank is None:
                 await self._fleet.replace([keeper.index], self._fleet.blueprint)
             else:
@@ -257,13 +282,12 @@ class Controller:
     async def drain(self, replica: int | None, undo: bool) -> None:
         """Take a replica, or all, out of service and wait until it is idle. Or put it back."""
         keepers = self._chosen(replica)
+        if replica is None or undo:
+            self._drained = not undo
         if replica is not None or undo:
             for keeper in keepers:
+                (self._fleet.drained.discard if undo else self._fleet.drained.add)(keeper.index)
                 await keeper.set_accepting(undo)
-        self._draining = not undo and (
-            replica is None or not any(k.accepting for k in self._keepers)
-        )
-        self._refusal = "The deployment is drained for maintenance." if self._draining else None
         self._changed()
         if not undo and not await self._idle(keepers):
             raise DeploymentError("Requests are still running after watchdog.drain_timeout_s.")
@@ -286,11 +310,11 @@ class Controller:
     async def stop(self, drain: bool) -> None:
         """Returns once every other process is gone. The caller then ends this one."""
         if drain and self._started and not self._error:
-            self._draining = True
+            self._stopping = True
             self._changed()
             if self._doorman:
                 await self._doorman.stop(drain=True)
-            self._refusal = "The deployment is stopping."
+            self._closed = True
             self._changed()
             await self._idle(self._keepers)
         self._main.cancel()

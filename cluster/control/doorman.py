@@ -18,7 +18,9 @@ from shardwell.cluster.control.keeper import Home, post_mortem
 from shardwell.cluster.driver.policy import RestartBudget
 from shardwell.cluster.errors import DeploymentError
 from shardwell.cluster.placement.child import Child, FrozenError, finishes, future_of, pinned_to
+from shardwell.cluster.protocol import ServedModel
 from shardwell.cluster.status import Incident, Process
+from shardwell.workers.errors import ShardwellError
 from shardwell.workers.process import Identity, settle
 
 log = logging.getLogger(__name__)
@@ -84,6 +86,16 @@ class Gateway:
         )
         await asyncio.wait([self._serving, started], return_when=asyncio.FIRST_COMPLETED)
         return None if started.done() else str(self._serving.exception())
+
+    async def check(self, model: ServedModel) -> str | None:
+        """Why this model's tokenizer, template or defaults cannot be loaded, if they cannot."""
+        from shardwell.cluster.text.frontend import load_maker
+
+        try:
+            await asyncio.to_thread(load_maker, model)
+        except ShardwellError as error:
+            return str(error)
+        return None
 
     async def pulse(self) -> None:
         await asyncio.sleep(_PULSE_S)
@@ -172,6 +184,14 @@ class Doorman:
         if isinstance(answer, str):
             raise DeploymentError(answer)
         return answer
+
+    async def check(self, model: ServedModel) -> None:
+        """The workers' probes would not notice a model that no request could be tokenized for."""
+        await self.ready()
+        try:
+            await self._ask("check", model, slow=True)
+        except (RayError, FrozenError) as error:
+            raise DeploymentError(f"The gateway could not load the new model: {error}") from None
 
     async def ready(self) -> None:
         while not self.open:

@@ -21,6 +21,7 @@ class Fleet:
     def __init__(self, home: Home, blueprint: Blueprint) -> None:
         self.blueprint = blueprint  # what clients are told is served
         self.keepers: dict[int, Keeper] = {}
+        self.drained: set[int] = set()  # by an operator, which outlasts a restart
         self.pool = SeatPool()
         self._home = home
         self._quarantine = Quarantine()
@@ -36,13 +37,13 @@ class Fleet:
         old = self.keepers.get(index)
         seating = old.seating if old else Seating(self.pool, self._quarantine, index)
         keeper = self.keepers[index] = Keeper(self._home, blueprint, index, seating)
+        keeper.accepting = index not in self.drained
         self._home.changed()
         return keeper
 
     def _same_seats(self, keeper: Keeper, blueprint: Blueprint) -> bool:
         same = _placement(keeper.blueprint) == _placement(blueprint)
-        seats = keeper.seating.seats
-        return same and not keeper.error and bool(seats) and self.pool.fits(blueprint, seats)
+        return same and keeper.seating.suit(blueprint)
 
     async def _retire(self, keeper: Keeper, successor: Blueprint) -> None:
         """Its requests move to another replica at once if they can, and else get time to finish."""
@@ -71,7 +72,8 @@ class Fleet:
 
     async def revive(self, keeper: Keeper) -> None:
         await keeper.stop()
-        keeper.seating.release()
+        if not self._same_seats(keeper, self.blueprint):
+            keeper.seating.release()
         self._start(keeper.index, self.blueprint)
 
     async def update(self, blueprint: Blueprint) -> None:
@@ -92,6 +94,7 @@ class Fleet:
         for index in [index for index in self.keepers if index >= count]:
             await self._retire(self.keepers[index], blueprint)
             self.keepers.pop(index).seating.release()
+            self.drained.discard(index)
             self._home.changed()
         stale = [i for i in range(count) if i not in self.keepers or self._stale(i, blueprint)]
         moved = any(_placement(k.blueprint) != _placement(blueprint) for k in self.keepers.values())

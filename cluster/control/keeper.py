@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 
 _GROW_EVERY_S = 3
 _FRESH_REPORT_S = 1
+_RESUBMIT_S = 2
 _POLL_S = 0.05
 
 
@@ -80,6 +81,7 @@ class Keeper:
         self._driver: Child | None = None
         self._report: Report | None = None
         self._has_served = False
+        self._reachable_since = 0.0
         self._incidents: list[Incident] = []  # of its drivers, still open
         self._budget = RestartBudget(self._limits.max_restarts, self._limits.restart_window_s)
         self._stopped = False
@@ -141,7 +143,8 @@ class Keeper:
         identity = await driver.identify(limits.placement_timeout_s)
         self._home.ledger.note_log(identity, f"replica {self.index} driver")
         patience = limits.heartbeat_timeout_s, limits.startup_timeout_s
-        self.endpoint = await driver.answer(driver.actor.start.remote(), *patience)
+        self.endpoint = await driver.answer(driver.actor.start.remote(self._has_served), *patience)
+        self._reachable_since = time.monotonic()
         self._home.changed()
         while self.error is None:
             self._absorb(await driver.answer(driver.actor.report.remote(True), *patience))
@@ -216,7 +219,9 @@ class Keeper:
         deadline = time.monotonic() + timeout_s
         while not self.error and not self._stopped:
             await self.refresh()
-            if not self._has_served or (self.serving and self._report and not self._report.busy):
+            # A new driver knows nothing of the requests until their clients have sent them again.
+            informed = self.serving or time.monotonic() - self._reachable_since > _RESUBMIT_S
+            if not self._has_served or (informed and self._report and not self._report.busy):
                 break
             if time.monotonic() > deadline:
                 return False

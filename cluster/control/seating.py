@@ -55,37 +55,37 @@ class Seating:
                 self._placed = True
                 return self.seats
             for seat in list(self.seats):
-                if seat.key in lost or not await self._pool.usable(seat):
-                    await self._give_up(blueprint, seat, unless_needed=False)
-                elif seat.key in faulty:
-                    await self._give_up(blueprint, seat, unless_needed=True)
+                gone = seat.key in lost or not await self._pool.usable(seat)
+                if gone or seat.key in faulty:
+                    await self._give_up(blueprint, seat, gone, seat.key in faulty)
             deadline = time.monotonic() + limits.restart_window_s
             while not self._enough(blueprint, self.seats):
                 missing = blueprint.tensor_parallel_size - len(self.seats)
                 try:
-                    self.seats += await self._reserve(blueprint, missing, _SPARE_TIMEOUT_S)
+                    self.seats += await self._reserve(blueprint, missing, _SPARE_TIMEOUT_S, ())
                 except ShardwellError:
                     if time.monotonic() > deadline:
                         raise
                     await asyncio.sleep(_RETRY_S)
             return self.seats
 
-    async def _give_up(self, blueprint: Blueprint, seat: Seat, unless_needed: bool) -> None:
+    async def _give_up(self, blueprint: Blueprint, seat: Seat, gone: bool, faulty: bool) -> None:
         """Swap a seat for a spare at the same rank, so that the other ranks keep their shards."""
         before, rank = self.seats, self.seats.index(seat)
         self.seats = before[:rank] + before[rank + 1 :]
         try:
-            (spare,) = await self._reserve(blueprint, 1, _SPARE_TIMEOUT_S, also_avoid={seat.key})
+            avoid = {*self._quarantine.current(), seat.key}
+            (spare,) = await self._reserve(blueprint, 1, _SPARE_TIMEOUT_S, avoid)
             self.seats.insert(rank, spare)
         except ShardwellError:
-            if unless_needed and not self._enough(blueprint, self.seats):
+            if not gone and not self._enough(blueprint, self.seats):
                 self.seats = before  # a device that faults now and then beats none at all
                 return
         except asyncio.CancelledError:
             self.seats = before
             raise
         log.warning("Replica %d gives up %s on %s", self._index, seat.device, seat.host)
-        if seat.gpu:
+        if faulty and seat.gpu:  # one that was only out of reach is welcome as soon as it is back
             self._quarantine.add(seat.key, blueprint.settings.watchdog.quarantine_s)
         self._pool.release(seat)
 
@@ -100,6 +100,10 @@ class Seating:
                 return False
             return True
 
+    def suit(self, blueprint: Blueprint) -> bool:
+        """Whether a replica of ``blueprint`` could start on the seats that it has now."""
+        return self._enough(blueprint, self.seats) and self._pool.fits(blueprint, self.seats)
+
     def _enough(self, blueprint: Blueprint, seats: list[Seat]) -> bool:
         if len(seats) == blueprint.tensor_parallel_size:
             return True
@@ -107,9 +111,14 @@ class Seating:
         return len(seats) >= smallest and self._pool.fits(blueprint, seats)
 
     async def _reserve(
-        self, blueprint: Blueprint, count: int, timeout_s: float, also_avoid: Collection[str] = ()
+        self,
+        blueprint: Blueprint,
+        count: int,
+        timeout_s: float,
+        avoid: Collection[str] | None = None,
     ) -> list[Seat]:
-        avoid = {*self._quarantine.current(), *also_avoid}
+        """By default it avoids the devices in quarantine."""
+        avoid = self._quarantine.current() if avoid is None else avoid
         return await self._pool.reserve(
             blueprint, self._index, count, beside=self.seats, avoid=avoid, timeout_s=timeout_s
         )

@@ -45,8 +45,10 @@ class Driver:
     async def identify(self) -> Identity:
         return self._identity
 
-    async def start(self) -> Endpoint:
-        self.replica = Replica(self._blueprint, self._index, self._identity, self._reseat)
+    async def start(self, has_served: bool) -> Endpoint:
+        self.replica = Replica(
+            self._blueprint, self._index, self._identity, self._reseat, has_served
+        )
         self._running = asyncio.create_task(self.replica.run())
         listener, address = self.replica.desk.listener, self._identity.address
         return Endpoint(address, await listener.open(address), listener.key)
@@ -71,7 +73,7 @@ class Driver:
             self._reports,
             self._status(),
             replica.scheduler.counters,
-            list(replica.incidents),
+            list(replica.journal.incidents),
             self._processes(),
             replica.desk.busy,
             replica.error,
@@ -139,7 +141,7 @@ class Driver:
             replica.desk.fail(id, "The request's adapter was unloaded before it finished.")
         if error := await self._settled():
             return error
-        replica.adapters, replica.adapter_error = adapters, None
+        replica.adapters, replica.adapter_error = tuple(adapters), None
         replica.sound(Regroup())
         error = await self._settled()
         replica.desk.adapters = {adapter.digest for adapter in replica.adapters}

@@ -22,6 +22,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 _JOIN_TIMEOUT_S = 90  # NCCL takes tens of seconds to connect a large group
+_GPU_LEAVE_S = 8  # a healthy rank waits up to 5 s for NCCL's abort, and then frees its graphs
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Verdict:
     log: list[str]
     ended: bool  # its process was ended, rather than kept
     seat_lost: bool  # the process would not go, or its host does not answer
+    wedged: bool  # it is the former
 
 
 class Crew:
@@ -141,9 +143,12 @@ class Crew:
         for channel in self.channels:
             channel.close()
         self.channels = []
+        if self._blueprint.runner.device == "cuda":
+            patience_s += _GPU_LEAVE_S
         verdicts = await _all(self._judge(rank, patience_s, forgive) for rank in self.members)
         self.generation += 1
-        return [verdict for verdict in verdicts if verdict]
+        # One that is stuck may only be stuck behind another, so that other is named first.
+        return sorted(filter(None, verdicts), key=lambda verdict: verdict.fault.kind == "stuck")
 
     async def _judge(
         self, rank: int, patience_s: float, forgive: Collection[FaultKind]
@@ -162,7 +167,8 @@ class Crew:
         lines = await member.last_lines()
         ended = member.fault is not None or fault.kind not in forgive
         gone = await self._dismiss(rank) if ended else True
-        return Verdict(rank, self.seats[rank], fault, lines, ended, seat_lost=not gone)
+        wedged = not gone and member.reachable
+        return Verdict(rank, self.seats[rank], fault, lines, ended, not gone, wedged)
 
     async def _dismiss(self, rank: int) -> bool:
         # It stays listed until it is gone, so that an interruption cannot lose track of it.

@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from shardwell.cluster.config.blueprint import Blueprint
-from shardwell.cluster.engine.scheduler import Output, Scheduler
+from shardwell.cluster.engine.scheduler import STRIKES_TO_FAIL, Output, Scheduler
 from shardwell.cluster.engine.sequence import Failure, Guide
 from shardwell.cluster.protocol import Delta
 from shardwell.cluster.wire import Abort, Connection, Listener, Outputs, Readiness, Submit, ToDriver
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 Client = Connection[ToDriver]
+
+CULPRIT = "This request brought workers down again and again, even alone, so it was failed."
 
 _CLIENTS_AT_THEIR_BOUND = 4  # each client bounds its own queue; this bounds their sum
 
@@ -39,6 +41,7 @@ class Desk:
         self._compiling: dict[int, asyncio.Task[None]] = {}
         self._held: dict[int, Submit] = {}
         self._draining = False
+        self._withdrawn: dict[str, str] = {}  # why, by the adapter's digest
         self.adapters: Collection[str] = {adapter.digest for adapter in blueprint.adapters}
         self.listener = Listener(ToDriver, self._on_accept)
 
@@ -76,6 +79,13 @@ class Desk:
         self._scheduler.abort(id)
         self.deliver([(id, Failure("generation", message))])
 
+    def withdraw_adapter(self, digest: str, reason: str) -> None:
+        self.adapters = set(self.adapters) - {digest}
+        self._withdrawn[digest] = reason
+        for seq in list(self._scheduler.sequences.values()):
+            if seq.request.adapter == digest:
+                self.fail(seq.id, reason)
+
     def _on_accept(self, client: Client, hello: Hello) -> None:
         self._clients.add(client)
         client.on_message = partial(self._on_message, client)
@@ -109,6 +119,8 @@ class Desk:
         )
         if len(self._owners) > _CLIENTS_AT_THEIR_BOUND * bound:
             self.deliver([(submit.id, Failure("overloaded", "The queue is full."))])
+        elif submit.strikes >= STRIKES_TO_FAIL:  # it left another replica before the verdict
+            self.fail(submit.id, CULPRIT)
         elif self._draining and not submit.output:
             self._held[submit.id] = submit
         elif submit.request.constraint:
@@ -119,7 +131,8 @@ class Desk:
     def _queue(self, submit: Submit, guide: Guide | None) -> None:
         request = submit.request
         if request.adapter is not None and request.adapter not in self.adapters:
-            self.fail(submit.id, "The request's adapter has been unloaded.")
+            unloaded = "The request's adapter has been unloaded."
+            self.fail(submit.id, self._withdrawn.get(request.adapter, unloaded))
         elif failure := self._scheduler.add(
             submit.id, request, submit.output, guide, submit.strikes
         ):

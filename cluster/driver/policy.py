@@ -9,16 +9,24 @@ _MARGIN = 8  # a step is overdue at this many times its expected duration
 _WEIGHT_READ = 16  # reading the weights costs about as much as this many tokens
 _CACHE_READ = 16  # and reading a row's cache as much as this many queries
 _FORGETTING = 0.7
+_ALIKE = 4  # steps are of a size if their work differs by at most this factor
 
 _LONGEST_BACKOFF_S = 15
 _FREE_RETRIES = 2
 
 
 class Pace:
-    """Learns how long a unit of work takes here, leaning towards the slowest that it has seen."""
+    """Learns how long steps take here, leaning towards the slowest that it has seen.
+
+    Only large steps set the time for a unit of work. What a small one takes beyond that counts as
+    a fixed delay, or a hiccup in one decode would give the next prefill hours.
+    """
 
     def __init__(self, spec: ModelSpec) -> None:
         self._seconds_per_unit = 0.0
+        self._delay_s = 0.0
+        self._most_work = 0.0
+        self._ignored: Step | None = None
         attention_width = spec.num_heads * spec.head_dim
         layer_weights = spec.hidden_size * (2 * attention_width + 3 * spec.mlp_width)
         # The context length at which a token's attention costs as much as its matrix products.
@@ -32,13 +40,31 @@ class Pace:
         return _WEIGHT_READ + len(step.tokens) + scored + attended / self._break_even
 
     def observe(self, step: Step, seconds: float) -> None:
-        pace = seconds / self.work(step)
-        remembered = _FORGETTING * self._seconds_per_unit + (1 - _FORGETTING) * pace
-        self._seconds_per_unit = max(pace, remembered)
+        if step is self._ignored:
+            return
+        work = self.work(step)
+        if work > _ALIKE * self._most_work:
+            self._seconds_per_unit = seconds / work
+        elif _ALIKE * work >= self._most_work:
+            self._seconds_per_unit = _slowest(self._seconds_per_unit, seconds / work)
+        self._delay_s = _slowest(self._delay_s, max(0, seconds - self._seconds_per_unit * work))
+        self._most_work = max(self._most_work, work)
+
+    def ignore(self, step: Step) -> None:
+        """Its time says nothing about other steps, since it included compiling."""
+        self._ignored = step
+
+    def overran(self, step: Step, seconds: float) -> None:
+        """It was given up after ``seconds``. Allow twice that the next time."""
+        self.observe(step, 2 * seconds / _MARGIN)
 
     def allowance(self, step: Step) -> float | None:
         """Seconds that the step's work may take, or None before anything has been measured."""
-        return _MARGIN * self._seconds_per_unit * self.work(step) or None
+        return _MARGIN * (self._seconds_per_unit * self.work(step) + self._delay_s) or None
+
+
+def _slowest(remembered: float, seen: float) -> float:
+    return max(seen, _FORGETTING * remembered + (1 - _FORGETTING) * seen)
 
 
 class RestartBudget:

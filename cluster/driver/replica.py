@@ -4,13 +4,13 @@ import asyncio
 import dataclasses
 import logging
 import time
-from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable
 from typing import Any
 
 from shardwell.cluster.config.blueprint import Blueprint
 from shardwell.cluster.driver.crew import Crew, Verdict
-from shardwell.cluster.driver.desk import Desk
+from shardwell.cluster.driver.desk import CULPRIT, Desk
+from shardwell.cluster.driver.journal import Journal, describe
 from shardwell.cluster.driver.member import Alarm
 from shardwell.cluster.driver.policy import Pace
 from shardwell.cluster.driver.probe import probes
@@ -18,15 +18,16 @@ from shardwell.cluster.driver.steps import StepLoop
 from shardwell.cluster.driver.triage import Decision, Triage
 from shardwell.cluster.engine.lookup import Speculation
 from shardwell.cluster.engine.scheduler import Output, Scheduler, SchedulerConfig
-from shardwell.cluster.engine.sequence import Failure
+from shardwell.cluster.engine.sequence import Failure, Sequence
 from shardwell.cluster.errors import DeploymentError
 from shardwell.cluster.placement.child import TICK_S, finishes
 from shardwell.cluster.placement.seats import Seat
-from shardwell.cluster.status import Incident, State
+from shardwell.cluster.status import State
 from shardwell.cluster.wire import Readiness
 from shardwell.kernels.shapes import BLOCK_SIZE
 from shardwell.workers.actor import Fault, FaultKind
-from shardwell.workers.checkpoint.source import Adapter
+from shardwell.workers.checkpoint.source import Adapter, check_adapter
+from shardwell.workers.errors import CheckpointError
 from shardwell.workers.process import Identity
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,6 @@ log = logging.getLogger(__name__)
 Reseat = Callable[[list[str], list[str]], Awaitable[list[Seat]]]
 
 _REFILL_AFTER_S = 1  # a spare's imports would slow the resumed requests' first steps
-_CULPRIT = "This request brought workers down again and again, even alone, so it was failed: "
 
 
 class Regroup(Alarm):
@@ -46,19 +46,22 @@ class Regroup(Alarm):
 
 
 class Replica:
-    def __init__(self, blueprint: Blueprint, index: int, me: Identity, reseat: Reseat) -> None:
+    def __init__(
+        self, blueprint: Blueprint, index: int, me: Identity, reseat: Reseat, has_served: bool
+    ) -> None:
+        """``has_served`` under an earlier driver: a fault in this start is no bad setting."""
         self.blueprint = blueprint
         self.index = index
         self.state: State = "starting"
         self.error: str | None = None
-        self.incidents: deque[Incident] = deque(maxlen=50)
+        self.journal = Journal(index)
         self.changed = asyncio.Event()
         self.scheduler = Scheduler(self._scheduler_config(None))
         self.desk = Desk(blueprint, self.scheduler, self._wake)
         self.crew = Crew(blueprint, self.sound, self.changed.set)
-        self.adapters: Sequence[Adapter] = blueprint.adapters
+        self.adapters: tuple[Adapter, ...] = blueprint.adapters
         self.adapter_error: str | None = None
-        self._proven_adapters: Sequence[Adapter] = self.adapters
+        self._proven_adapters: tuple[Adapter, ...] = self.adapters
         self._me = me
         self._reseat = reseat
         self._limits = blueprint.settings.watchdog
@@ -66,10 +69,9 @@ class Replica:
         self._triage = Triage(self.scheduler, self._limits)
         self._alarm: asyncio.Future[Alarm] = asyncio.get_running_loop().create_future()
         self._steps: StepLoop | None = None
-        self._open: list[Incident] = []
+        self._has_served = has_served
         self._lost: list[str] = []
         self._faulty: list[str] = []
-        self._served_on: list[Seat] = []
 
     @property
     def serving(self) -> bool:
@@ -91,7 +93,7 @@ class Replica:
         except DeploymentError as error:
             self.error = str(error)
             log.error("Giving up: %s", error)
-            self._close_incidents("gave up")
+            self.journal.gave_up()
             self._set_state("failed")
 
     async def _until_alarm(self, work: Coroutine[Any, Any, None]) -> None:
@@ -144,8 +146,8 @@ class Replica:
     async def _serve(self) -> None:
         crew = self.crew
         self._steps = StepLoop(self.scheduler, crew.channels, self._pace, self.desk.deliver)
-        self._close_incidents(self._describe_move())
-        self._served_on = crew.seats
+        self.journal.serving_on(crew.seats, len(self.scheduler.sequences))
+        self._has_served = True
         full = len(crew.seats) == self.blueprint.tensor_parallel_size
         self._set_state("ready" if full else "degraded")
         tokens = self.scheduler.pool.capacity * BLOCK_SIZE
@@ -183,6 +185,7 @@ class Replica:
             compiling = any(member.pulse.compiling for member in self.crew.members.values())
             if compiling and compiling_s < limits.startup_timeout_s:
                 compiling_s += TICK_S
+                self._pace.ignore(step)
                 continue
             waited_s += TICK_S
             allowance_s = self._pace.allowance(step) or limits.startup_timeout_s
@@ -191,104 +194,93 @@ class Replica:
 
     async def _recover(self, alarm: Alarm) -> None:
         """Take the group apart and decide what follows. Raises ``DeploymentError`` to give up."""
-        detected, began_serving = time.time(), self.state in ("ready", "degraded")
+        detected, was_serving = time.time(), self.state in ("ready", "degraded")
         step = self._steps.running if self._steps else None
         self._steps = None
-        first_start = self.state == "starting"
-        if began_serving:
+        if was_serving:
             self.state = "recovering"
             self.changed.set()
-        trying_adapters = self.adapters is not self._proven_adapters and not began_serving
-        forgive: list[FaultKind] = ["out_of_memory"] if began_serving or trying_adapters else []
+        # Taken now, because a client may move its request away while the ranks are judged.
+        suspects = [] if alarm.fault.kind == "restart" else self.scheduler.in_steps()
+        trying_adapters = self.adapters is not self._proven_adapters and not was_serving
+        forgive: list[FaultKind] = ["out_of_memory"] if was_serving or trying_adapters else []
         forgive += ["refused"] if trying_adapters else []
-        patience_s = self._limits.rejoin_timeout_s + ((step and self._pace.allowance(step)) or 0)
-        announcement = asyncio.get_running_loop().call_later(TICK_S, self._announce_suspects)
-        verdicts = await self.crew.disband(patience_s, forgive)
-        announcement.cancel()
-        self._alarm = asyncio.get_running_loop().create_future()
-        self._lost += [verdict.seat.key for verdict in verdicts if verdict.seat_lost]
+        allowance_s = (step and self._pace.allowance(step)) or 0
+        verdicts = await self._disband(allowance_s, forgive, suspects)
         kinds = {verdict.fault.kind for verdict in verdicts}
 
         decision = Decision()
-        if trying_adapters and kinds and kinds <= set(forgive):
+        if trying_adapters and verdicts:
             self.adapter_error, self.adapters = verdicts[0].fault.cause, self._proven_adapters
-        elif verdicts or not isinstance(alarm, Regroup):
+        only_the_adapters = trying_adapters and verdicts and kinds <= set(forgive)
+        if not only_the_adapters and (verdicts or not isinstance(alarm, Regroup)):
             if step and not verdicts and alarm.fault.kind == "stuck":
-                # All came back, so the step may only have been slow. Give the next one longer.
-                self._pace.observe(step, self._limits.step_timeout_s)
+                # All came back, so the step may only have been slow.
+                self._pace.overran(step, self._limits.step_timeout_s + allowance_s)
             faults = [(verdict.seat.key, verdict.fault.kind) for verdict in verdicts]
-            decision = self._triage.decide(faults, time.monotonic())
-            self._open_incident(detected, alarm, verdicts, decision)
-            if first_start:
+            decision = self._triage.decide(faults, suspects, time.monotonic())
+            if "refused" in kinds and self._has_served:
+                decision.notes += await self._drop_spoilt_adapters()
+            self.journal.fault(detected, alarm.fault.cause, verdicts, decision.notes)
+            self.changed.set()
+            if not self._has_served:
                 self._check_start(verdicts)
-            if "out_of_memory" in kinds and not began_serving:
+            if "out_of_memory" in kinds and not was_serving:
                 await self.crew.dismiss_all()  # there is less room than there was: measure again
+        await self._carry_out(decision)
 
+    async def _disband(
+        self, allowance_s: float, forgive: Collection[FaultKind], suspects: Iterable[Sequence]
+    ) -> list[Verdict]:
+        # If judging takes a while, clients may move their requests without waiting for it.
+        early = Readiness(False, 0, {seq.id: seq.strikes + 1 for seq in suspects})
+        loop = asyncio.get_running_loop()
+        announcement = loop.call_later(TICK_S, self.desk.announce, early)
+        verdicts = await self.crew.disband(self._limits.rejoin_timeout_s + allowance_s, forgive)
+        announcement.cancel()
+        self._alarm = loop.create_future()
+        self._lost += [verdict.seat.key for verdict in verdicts if verdict.seat_lost]
+        self._faulty += [verdict.seat.key for verdict in verdicts if verdict.wedged]
+        return verdicts
+
+    async def _carry_out(self, decision: Decision) -> None:
         self._faulty += decision.quarantine
         for id in decision.culprits:
             if id in self.scheduler.sequences:
-                self.desk.fail(id, _CULPRIT + self._open[-1].cause)
+                self.desk.fail(id, f"{CULPRIT} The last fault: {self.journal.open[-1].cause}")
         self.desk.deliver(self.scheduler.restart())
         self.desk.announce(Readiness(False, 0, decision.strikes))
         if decision.backoff_s is None:
-            limits = self._limits
             raise DeploymentError(
-                f"Replica {self.index} has used up its {limits.max_restarts} restarts "
-                f"(watchdog.max_restarts). The last fault: {_describe(self._open[-1])}"
+                f"Replica {self.index} has used up its {self._limits.max_restarts} restarts "
+                f"(watchdog.max_restarts). The last fault: {describe(self.journal.open[-1])}"
             )
         await asyncio.sleep(decision.backoff_s)
 
-    def _announce_suspects(self) -> None:
-        """Judging is taking a while. Let clients move their requests without waiting for it."""
-        strikes = {seq.id: seq.strikes + 1 for seq in self.scheduler.in_oldest_step()}
-        self.desk.announce(Readiness(False, 0, strikes))
+    async def _drop_spoilt_adapters(self) -> list[str]:
+        """An adapter whose files have changed or gone must not keep the rest from being served."""
+        notes = []
+        for adapter in self._proven_adapters:
+            try:
+                await asyncio.to_thread(check_adapter, adapter, self.blueprint.runner.spec)
+            except CheckpointError as error:
+                untried = self.adapters is not self._proven_adapters
+                self._proven_adapters = tuple(a for a in self._proven_adapters if a != adapter)
+                if not untried:
+                    self.adapters = self._proven_adapters
+                self.desk.withdraw_adapter(adapter.digest, str(error))
+                notes.append(f"dropped adapter {adapter.name!r}")
+        return notes
 
-    def _check_start(self, verdicts: Sequence[Verdict]) -> None:
+    def _check_start(self, verdicts: Iterable[Verdict]) -> None:
         """A first start that fails for a reason of its own would fail that way every time."""
-        raised = ("error", "device_error", "out_of_memory")
+        raised = ("error", "device_error", "out_of_memory", "collective")
         for verdict in verdicts:
             if verdict.fault.kind == "refused":
                 raise DeploymentError(verdict.fault.cause)
-        if sum(incident.kind in raised for incident in self._open) > 1:
-            last = self._open[-1]
-            raise DeploymentError("\n".join([f"Could not start: {_describe(last)}", *last.log]))
-
-    def _open_incident(
-        self, detected: float, alarm: Alarm, verdicts: Sequence[Verdict], decision: Decision
-    ) -> None:
-        incident = Incident(detected, self.index, None, "", "", "collective", alarm.fault.cause)
-        if verdicts:
-            first = verdicts[0]
-            incident.rank, incident.log = first.rank, first.log
-            incident.host, incident.device = first.seat.host, first.seat.device
-            incident.kind, incident.cause = first.fault.kind, first.fault.cause
-        ended = [f"replaced rank {verdict.rank}" for verdict in verdicts if verdict.ended]
-        incident.action = "; ".join((ended or ["re-formed the group"]) + decision.notes)
-        log.warning("%s", "\n    ".join([f"Fault: {_describe(incident)}", *incident.log]))
-        self._open.append(incident)
-        self.incidents.append(incident)
-        self.changed.set()
-
-    def _describe_move(self) -> str:
-        before, after = self._served_on, self.crew.seats
-        if before and len(before) != len(after):
-            return f"re-sharded from {len(before)} ranks to {len(after)}"
-        pairs = enumerate(zip(before, after, strict=False))
-        moved = [(rank, new) for rank, (old, new) in pairs if old != new]
-        return "; ".join(f"moved rank {rank} to {new.device} on {new.host}" for rank, new in moved)
-
-    def _close_incidents(self, outcome: str) -> None:
-        if outcome and not self._open:
-            log.info("%s", outcome.capitalize())
-        for incident in self._open:
-            incident.action = "; ".join(filter(None, [incident.action, outcome]))
-            incident.duration_s = round(time.time() - incident.time, 3)
-            incident.requests_resumed = 0 if self.error else len(self.scheduler.sequences)
-            log.warning(
-                "After %.1f s: %s; %d requests resumed",
-                *(incident.duration_s, incident.action, incident.requests_resumed),
-            )
-        self._open = []
+        if sum(incident.kind in raised for incident in self.journal.open) > 1:
+            last = self.journal.open[-1]
+            raise DeploymentError("\n".join([f"Could not start: {describe(last)}", *last.log]))
 
     def _set_state(self, state: State) -> None:
         self.state = state
@@ -312,9 +304,3 @@ class Replica:
             unscaled_window=runner.spec.rope.original_window if runner.rope_when_needed else 0,
             speculation=speculation,
         )
-
-
-def _describe(incident: Incident) -> str:
-    if incident.rank is None:
-        return incident.cause
-    return f"rank {incident.rank} ({incident.device} on {incident.host}): {incident.cause}"

@@ -1,15 +1,15 @@
 """What a fault means: for the requests, the token budget, the devices and the restart budget."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from shardwell.cluster.config.watchdog import WatchdogSettings
 from shardwell.cluster.driver.policy import DeviceRecord, RestartBudget
-from shardwell.cluster.engine.scheduler import STRIKES_TO_ISOLATE, Scheduler
+from shardwell.cluster.engine.scheduler import STRIKES_TO_FAIL, STRIKES_TO_ISOLATE, Scheduler
+from shardwell.cluster.engine.sequence import Sequence
 from shardwell.workers.actor import FaultKind
 
 _SMALLEST_BUDGET = 16
-_DEVICE_KINDS = ("device_error", "stuck")  # a kill or a bug says nothing about the device
 
 
 @dataclass
@@ -31,8 +31,11 @@ class Triage:
         self._tokens_at_culprit = -1
         self._shrunk_at = 0.0
 
-    def decide(self, faults: Sequence[tuple[str, FaultKind]], now: float) -> Decision:
-        """``faults`` holds the seat and kind of each guilty rank. It may be empty."""
+    def decide(
+        self, faults: Collection[tuple[str, FaultKind]], suspects: Collection[Sequence], now: float
+    ) -> Decision:
+        """``faults`` holds the seat and kind of each guilty rank, and ``suspects`` the requests
+        that were in a step. Either may be empty."""
         scheduler, decision = self._scheduler, Decision()
         kinds = {kind for _, kind in faults}
         if kinds == {"restart"}:
@@ -46,18 +49,19 @@ class Triage:
             decision.notes.append(f"lowered the token budget to {scheduler.token_budget}")
             return decision  # it can halve only so often, so this needs no other bound
 
-        if faults:
-            decision.strikes = {seq.id: seq.strikes for seq in scheduler.blame()}
+        scheduler.blame(suspects)
+        decision.strikes = {seq.id: seq.strikes for seq in suspects}
         worst = max(decision.strikes.values(), default=0)
         # If nothing has worked since the last culprit, it is hardly the requests that are bad.
         suspicious = worst >= STRIKES_TO_ISOLATE and tokens > self._tokens_at_culprit
         for seat, kind in faults:
-            if kind in _DEVICE_KINDS:
+            # A kill or a bug says nothing about a device, nor does being stuck behind another rank.
+            if kind == "device_error" or kinds == {"stuck"}:
                 self._devices.add(seat, now)
                 if self._devices.worn_out(seat) and not suspicious:
                     decision.quarantine.append(seat)
 
-        if worst >= 2 * STRIKES_TO_ISOLATE:
+        if worst >= STRIKES_TO_FAIL:
             decision.culprits = list(decision.strikes)  # it ran alone
             decision.notes.append("failed the request that kept causing it")
             self._tokens_at_culprit = tokens

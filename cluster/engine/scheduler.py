@@ -19,8 +19,9 @@ from shardwell.cluster.status import Counters, Load, Stage
 from shardwell.kernels.shapes import BLOCK_SIZE
 from shardwell.workers.protocol import LAST_SAMPLED, Step, StepResult
 
-#: A request that was in this many failed steps runs alone, and at twice as many it is failed.
+#: A request that was in this many failed steps runs alone.
 STRIKES_TO_ISOLATE = 2
+STRIKES_TO_FAIL = 4
 #: How far past its last fault a request must get to lose its strikes.
 TOKENS_TO_CLEAR = 4
 
@@ -109,6 +110,10 @@ class Scheduler:
         """The next step, or None if there is nothing to run before the next ``commit``."""
         if self._flights and (self._lockstep or len(self._flights) > 1):
             return None
+        if self._suspect_waits():
+            if self._flights:
+                return None
+            self._requeue_all()
         self._lockstep = False
         flight = _Flight(Step(self._steps, [], [], [], []))
         step = flight.step
@@ -120,6 +125,13 @@ class Scheduler:
         self._steps += 1
         self._flights.append(flight)
         return step
+
+    def _suspect_waits(self) -> bool:
+        """It needs a few steps alone. Waiting for the others to end would block the whole queue."""
+        first = next(iter(self._waiting.values()), None)
+        if first is None or not self._running:
+            return False
+        return first.strikes >= STRIKES_TO_ISOLATE > self._running[0].strikes
 
     def _schedule_decodes(self, flight: _Flight) -> list[Sequence]:
         """One token for each request that has caught up. Returns those that have not."""
@@ -330,9 +342,7 @@ class Scheduler:
         elif seq.strikes and len(seq.tokens) >= seq.clear_at:
             isolated, seq.strikes = seq.strikes >= STRIKES_TO_ISOLATE, 0
             if isolated:  # make way for the next suspect
-                self._running.remove(seq)
-                self._requeue(seq)
-                self._suspects_first()
+                self._requeue_all()
         return delta
 
     def _append(self, seq: Sequence, drawn: list[int], kept: list[int]) -> FinishReason | None:
@@ -350,23 +360,19 @@ class Scheduler:
                 self.pool.cache(seq.blocks[index], seq.key(index))
         seq.offered = full
 
-    def in_oldest_step(self) -> list[Sequence]:
-        sequences = self._flights[0].sequences if self._flights else []
-        return [seq for seq in sequences if not seq.done]
+    def in_steps(self) -> list[Sequence]:
+        """Those in either step in flight: a GPU launches the second before the first is done."""
+        sequences = (seq for flight in self._flights for seq in flight.sequences)
+        return [seq for seq in dict.fromkeys(sequences) if not seq.done]
 
-    def blame(self) -> list[Sequence]:
-        """Give a strike to each request in the step that failed, and return those requests."""
-        struck = self.in_oldest_step()
-        for seq in struck:
+    def blame(self, suspects: Iterable[Sequence]) -> None:
+        for seq in suspects:
             seq.strikes += 1
             seq.clear_at = len(seq.tokens) + TOKENS_TO_CLEAR
-        return struck
 
     def restart(self, config: SchedulerConfig | None = None) -> list[Output]:
         """Forget all that the workers held. Returns the requests that cannot go on."""
-        for seq in reversed(self._running):
-            self._requeue(seq)
-        self._running = []
+        self._requeue_all()
         self.config = config or self.config
         self._forget_workers()
         failed = list[Output]()
@@ -375,7 +381,6 @@ class Scheduler:
             if failure := self._misfit(seq):
                 self._retire(seq)
                 failed.append((seq.id, failure))
-        self._suspects_first()
         return failed
 
     def _misfit(self, seq: Sequence) -> Failure | None:
@@ -388,7 +393,11 @@ class Scheduler:
             f"and the replica now has room for {self.config.max_len}.",
         )
 
-    def _suspects_first(self) -> None:
+    def _requeue_all(self) -> None:
+        """The running requests go to the head of the queue, and suspects before all."""
+        for seq in reversed(self._running):
+            self._requeue(seq)
+        self._running = []
         for seq in reversed(list(self._waiting.values())):
             if seq.strikes >= STRIKES_TO_ISOLATE:
                 self._waiting.move_to_end(seq.id, last=False)

@@ -73,7 +73,9 @@ class Child:
             if (waited >= longest_s or not await self._is_working()) and not call.done():
                 who = "gave no" if self.reachable else "and its host gave no"
                 raise FrozenError(f"{who} sign of life for {waited:g} s")
-        return call.result()
+        result = call.result()
+        self.reachable = True
+        return result
 
     async def _is_working(self) -> bool:
         return bool(await self._on_host(process.is_working))

@@ -24,7 +24,8 @@ def check_depth(schema: dict[str, Any], field: str) -> None:
 
 def _measure(part: Any, field: str) -> tuple[int, set[str]]:
     """Its levels of nesting, and the references in it."""
-    refs, level, depth = set(), [part] if isinstance(part, dict) else [], 0
+    level: list[Any] = [part] if isinstance(part, dict) else []
+    refs, depth = set(), 0
     while level:
         depth += 1
         if depth > limits.MAX_SCHEMA_DEPTH:

@@ -83,7 +83,8 @@ configs = st.fixed_dictionaries(
         "speculation": st.sampled_from([None, Speculation(20, 1, 3)]),
     }
 )
-events = st.sampled_from(["launch", "commit"] * 6 + ["add"] * 4 + ["abort", "crash", "fault"])
+MISHAPS = ["abort", "crash", "fault", "suspect"]
+events = st.sampled_from(["launch", "commit"] * 6 + ["add"] * 4 + MISHAPS)
 
 
 @settings(max_examples=250)
@@ -98,8 +99,11 @@ def test_every_request_ends_with_its_own_tokens_and_no_block_leaks(config, todo,
             aborted.add(victim := min(rig.scheduler.sequences))
             rig.scheduler.abort(victim)
         elif event == "fault":
-            rig.scheduler.blame()
+            rig.scheduler.blame(rig.scheduler.in_steps())
             rig.crash()
+        elif event == "suspect" and added < len(todo):
+            assert rig.scheduler.add(added, todo[added], strikes=STRIKES_TO_ISOLATE) is None
+            added += 1
         elif event in ("launch", "commit", "crash"):
             getattr(rig, event)()
     rig.finish()
@@ -171,11 +175,24 @@ def test_suspects_run_alone_until_they_are_cleared():
         rig.scheduler.add(id, request([id], 30))
     for _ in range(STRIKES_TO_ISOLATE):
         rig.launch()
-        assert len(rig.scheduler.blame()) == 3
+        rig.launch()
+        suspects = rig.scheduler.in_steps()
+        assert len(suspects) == 3
+        rig.scheduler.blame(suspects)
         rig.crash()
     rig.steps.clear()
     rig.finish()
     assert [len(step.slots) for step in rig.steps[:13]] == [1] * 12 + [3]
+
+
+def test_a_suspect_from_another_replica_holds_up_the_queue_for_a_few_steps_only():
+    rig = Rig(num_blocks=99)
+    rig.scheduler.add(0, request([0], 300))
+    rig.launch()
+    rig.scheduler.add(1, request([1], 30), strikes=STRIKES_TO_ISOLATE)
+    rig.scheduler.add(2, request([2], 30))
+    rig.finish()
+    assert [len(step.slots) for step in rig.steps[:6]] == [1] * 5 + [3]
 
 
 def test_a_request_that_no_longer_fits_after_a_shrink_fails_alone():

@@ -35,6 +35,26 @@ def test_deadlines_follow_the_work_and_the_pace():
     assert 10 < pace.allowance(step(0, 8192)) < 20
 
 
+def test_a_hiccup_in_a_decode_does_not_give_a_prefill_hours():
+    pace, prefill = Pace(LLAMA_8B), step(0, 8192)
+    pace.observe(step(0, 8), 3)  # a first step is slow
+    pace.observe(prefill, 0.25)
+    pace.observe(step(100, 1), 2)
+    assert pace.allowance(prefill) == pytest.approx(8 * (0.25 + 2), rel=0.01)
+    assert pace.allowance(step(100, 1)) == pytest.approx(8 * 2)
+    pace.ignore(compiled := step(0, 8192))
+    pace.observe(compiled, 60)
+    assert pace.allowance(prefill) < 20
+
+
+@pytest.mark.parametrize("count", [1, 8192])
+def test_a_step_that_was_given_up_gets_twice_as_long(count):
+    pace = Pace(LLAMA_8B)
+    pace.observe(step(0, 8192), 0.25)
+    pace.overran(step(0, count), 12)
+    assert pace.allowance(step(0, count)) == pytest.approx(24)
+
+
 def test_restarts_back_off_and_slow_failures_still_spend_the_budget():
     budget = RestartBudget(limit=8, window_s=60)
     waits = [budget.spend(now=1000 * attempt) for attempt in range(9)]
@@ -56,9 +76,12 @@ class Ward:
     def add(self, id):
         self.scheduler.add(id, Request([1, 2], Sampling(), 9))
 
-    def fault(self, kind="device_error"):
+    def fault(self, kind="device_error", others=(), meanwhile=lambda: None):
         self.scheduler.schedule()
-        decision = self.triage.decide([("gpu", kind)], now=0)
+        suspects = self.scheduler.in_steps()
+        meanwhile()
+        faults = [("gpu", kind), *others] if kind else []
+        decision = self.triage.decide(faults, suspects, now=0)
         for id in decision.culprits:
             self.scheduler.abort(id)
         self.scheduler.restart()
@@ -73,6 +96,19 @@ def test_poison_requests_cost_neither_the_budget_nor_the_gpu():
         decisions = [ward.fault() for _ in range(4)]
         assert [decision.culprits for decision in decisions] == [[], [], [], [id]]
         assert all(d.backoff_s is not None and not d.quarantine for d in decisions)
+
+
+def test_a_request_is_struck_even_if_it_moved_away_or_no_rank_was_guilty():
+    ward = Ward()
+    ward.add(0)
+    assert ward.fault(kind=None).strikes == {0: 1}
+    assert ward.fault(meanwhile=lambda: ward.scheduler.abort(0)).strikes == {0: 2}
+
+
+def test_being_stuck_behind_a_dead_rank_says_nothing_about_a_gpu():
+    ward = Ward()
+    assert not any(ward.fault("stuck", [("other", "exited")]).quarantine for _ in range(4))
+    assert [ward.fault("stuck").quarantine for _ in range(3)] == [[], [], ["gpu"]]
 
 
 def test_a_gpu_that_fails_every_request_is_blamed_in_the_end():
@@ -154,6 +190,19 @@ def test_without_a_spare_it_shrinks_and_grows_back_after_the_quarantine():
     assert not seats.grow()
     seats.now = 601
     assert seats.grow() and seats.after() == "0231"
+
+
+def test_a_gpu_that_was_only_out_of_reach_comes_back_at_once():
+    seats = Seats(Pool(4))
+    assert seats.after(lost=["gpu1"]) == "023"
+    assert seats.grow()
+
+
+def test_a_replica_that_cannot_shrink_takes_a_quarantined_gpu_rather_than_wait():
+    seats = Seats(Pool(5, fewest=4), restart_window_s=1e-9)
+    assert seats.after(faulty=["gpu1"]) == "0423"
+    seats.seating._pool.gone.add("gpu4")
+    assert seats.after() == "0231"
 
 
 @pytest.mark.parametrize(("fewest", "smallest"), [(4, 1), (1, 4)])

@@ -1,6 +1,8 @@
 """Real faults in real processes. Each must cost a pause, and change no token."""
 
 import os
+import re
+import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +12,7 @@ import pytest
 
 from shardwell import LLM, GenerationError, SamplingParams, StructuredOutputsParams
 from tests.support import sabotage
+from tests.support.adapters import tiny_adapter
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.served import alive, shardwell, until
 
@@ -144,6 +147,18 @@ def test_a_request_that_keeps_killing_workers_fails_alone(llm, undisturbed):
     error = results[0].outputs[0].error
     assert isinstance(error, GenerationError) and "illegal memory access" in str(error)
     assert [r.outputs[0].token_ids for r in results[1:]] == [ids for ids, _, _ in undisturbed[:3]]
+
+
+def test_an_adapter_whose_files_are_gone_is_dropped_and_the_rest_go_on(llm, undisturbed, tmp_path):
+    folder = shutil.copytree(tiny_adapter(tiny_checkpoint()), tmp_path / "adapter")
+    llm.load_adapter("tuned", folder)
+    shutil.rmtree(folder)
+    sabotage.arm(llm, 1, sabotage.kill, MIDWAY)
+    assert run(llm) == undisturbed
+    assert "dropped adapter 'tuned'" in llm.status().incidents[-1].action
+    with pytest.raises(GenerationError, match=re.escape(str(folder))):
+        llm.generate("Hi", model="tuned")
+    llm.unload_adapter("tuned")
 
 
 def test_a_dead_gateway_comes_back_on_its_port(llm):

@@ -9,8 +9,11 @@ import pytest
 import ray
 import yaml
 
-from shardwell import DeploymentError, SamplingParams, ShardwellError, connect
+from shardwell import DeploymentError, GenerationError, SamplingParams, ShardwellError, connect
+from shardwell.cluster.engine.scheduler import STRIKES_TO_FAIL
 from shardwell.cluster.placement.connection import lease
+from shardwell.cluster.protocol import Request
+from shardwell.workers.protocol import Sampling
 from tests.support import sabotage
 from tests.support.adapters import tiny_adapter
 from tests.support.checkpoints import tiny_checkpoint
@@ -155,6 +158,46 @@ def test_a_drained_deployment_refuses_until_it_is_put_back(handle, address):
         answer(handle)
     assert shardwell("drain", NAME, "--undo", "--address", address).returncode == 0
     assert answer(handle)
+
+
+def test_a_drained_replica_stays_drained_through_a_restart(handle, address):
+    target = NAME, "--replica", 0, "--address", address
+    assert shardwell("drain", *target).returncode == shardwell("restart", *target).returncode == 0
+    assert [replica.state for replica in handle.status().replicas] == ["draining", "ready"]
+    assert answer(handle) and shardwell("drain", *target, "--undo").returncode == 0
+    assert handle.status().state == "ready"
+
+
+def test_a_poison_request_that_has_moved_here_fails_without_running(handle):
+    def submit_with_strikes():
+        model = handle._router.model
+        stream = handle._router.submit(Request([5, 6], Sampling(), 4), model)
+        handle._router._withdraw(stream)
+        stream.strike(STRIKES_TO_FAIL)
+        handle._router._send(stream, [handle._router._places[stream]])
+        return stream
+
+    async def read():
+        return [delta async for delta in submit_with_strikes()]
+
+    with pytest.raises(GenerationError, match="brought workers down"):
+        handle._call(read())
+
+
+def test_an_update_that_the_gateway_cannot_load_changes_nothing(handle, deploy, tmp_path):
+    before, folder = processes(handle), shutil.copytree(tiny_checkpoint(), tmp_path / "model")
+    (folder / "generation_config.json").write_text("{")
+    done = deploy(folder)
+    assert done.returncode == 1 and "generation_config.json" in done.stderr
+    assert processes(handle) == before and answer(handle)
+
+
+def test_a_new_api_key_replaces_only_the_gateway(handle, deploy):
+    before, url = processes(handle), handle.status().endpoint + "/v1/models"
+    assert deploy(tiny_checkpoint(), api_key="secret").returncode == 0
+    assert httpx.get(url).status_code == 401
+    assert httpx.get(url, headers={"Authorization": "Bearer secret"}).status_code == 200
+    assert deploy(tiny_checkpoint()).returncode == 0 and processes(handle) == before
 
 
 def test_a_change_that_does_not_come_up_is_rolled_back(handle, deploy, broken):

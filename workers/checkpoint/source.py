@@ -18,6 +18,7 @@ from shardwell.workers.checkpoint.hubs.hub import Hub, HubUnreachableError, List
 from shardwell.workers.errors import CheckpointError, ConfigError
 
 if TYPE_CHECKING:
+    from shardwell.workers.checkpoint.adapter import AdapterFiles
     from shardwell.workers.config import Progress
     from shardwell.workers.spec import ModelSpec
 
@@ -145,6 +146,19 @@ def locate_adapter(name: str, location: str, spec: ModelSpec, hub: str = "huggin
     except CheckpointError as error:
         raise CheckpointError(f"Adapter {name!r}: {error}") from error
     return Adapter(name, source, digest)
+
+
+def check_adapter(adapter: Adapter, spec: ModelSpec) -> AdapterFiles:
+    """Its files on this host. Raises ``CheckpointError`` if they are not those that were added."""
+    from shardwell.workers.checkpoint.adapter import inspect_adapter
+
+    files = inspect_adapter(fetch_adapter(adapter.source), spec)
+    if files.digest != adapter.digest:
+        raise CheckpointError(
+            f"The files of adapter {adapter.name!r} in {adapter.source.location} have changed "
+            "since it was added. Unload it and load it again."
+        )
+    return files
 
 
 def fetch_adapter(source: Source) -> Path:

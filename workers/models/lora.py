@@ -8,11 +8,10 @@ from torch import Tensor
 
 from shardwell.kernels.interface import LoraBank
 from shardwell.parallel.layers import Linear
-from shardwell.workers.checkpoint.adapter import AdapterFiles, inspect_adapter
+from shardwell.workers.checkpoint.adapter import AdapterFiles
 from shardwell.workers.checkpoint.matrices import take
-from shardwell.workers.checkpoint.source import Adapter, fetch_adapter
+from shardwell.workers.checkpoint.source import Adapter, check_adapter
 from shardwell.workers.checkpoint.store import TensorStore
-from shardwell.workers.errors import CheckpointError
 from shardwell.workers.models.modules import Cut
 from shardwell.workers.spec import ModelSpec
 
@@ -52,12 +51,7 @@ class AdapterSet:
         self._digests = digests
 
     def _open(self, adapter: Adapter) -> tuple[AdapterFiles, TensorStore]:
-        files = inspect_adapter(fetch_adapter(adapter.source), self._spec)
-        if files.digest != adapter.digest:
-            raise CheckpointError(
-                f"The files of adapter {adapter.name!r} in {adapter.source.location} have changed "
-                "since it was added. Unload it and load it again."
-            )
+        files = check_adapter(adapter, self._spec)
         return files, TensorStore([files.path])
 
 
