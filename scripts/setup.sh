@@ -24,6 +24,9 @@ stamp=".venv/installed-$extra"
 wanted=$(cat pyproject.toml constraints.txt <(pwd) | cksum)
 if [[ ! -f $stamp || $(<"$stamp") != "$wanted" ]]; then
     echo "Installing into .venv. The first time takes a few minutes." >&2
-    .venv/bin/python -m pip install --quiet --constraint constraints.txt --editable ".${extra:+[$extra]}"
+    # Byte-compiling everything is half of the time. Python does the modules in use, if it may.
+    [[ -n ${PYTHONDONTWRITEBYTECODE:-} ]] && compile=--compile || compile=--no-compile
+    .venv/bin/python -m pip install --quiet "$compile" --constraint constraints.txt \
+        --editable ".${extra:+[$extra]}"
     echo "$wanted" >"$stamp"
 fi

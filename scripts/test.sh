@@ -4,6 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 export PATH="$PWD/.venv/bin:$PATH:/usr/sbin"
+unset PYTHONDONTWRITEBYTECODE # the tests start hundreds of processes
 
 # For the tests of the ops scripts, the monitoring files and the cluster rehearsal.
 install_programs() {
@@ -30,4 +31,4 @@ wait $!
 ruff check .
 ruff format --check .
 mypy -p shardwell
-pytest "$@"
+pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder "$@"

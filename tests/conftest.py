@@ -16,3 +16,14 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+_LONGEST = ("tests/ops/test_rehearsal.py", "tests/e2e/", "tests/workers/models/")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that parallel runners finish together."""
+
+    def turn(item):
+        return [not item.nodeid.startswith(prefix) for prefix in _LONGEST]
+
+    items.sort(key=turn)
