@@ -3,9 +3,10 @@
 
 import sys
 from dataclasses import asdict, dataclass, field
+from statistics import median
 
 import harness
-from harness import Server, note, print_table, ratio, spread, verdict
+from harness import Server, note, print_table, spread, verdict
 from workloads import decode_rate, flawless, warm_up
 
 from shardwell.cluster.bench.client import Answer, Endpoint
@@ -99,9 +100,8 @@ def compare(off: Server, on: Server, task: Task, max_tokens: int, result: Result
     fields = {**SAMPLING[result.sampling], "max_tokens": max_tokens}
 
     def ask(server: Server, prompt: str) -> Answer:
-        return flawless(run_load(Endpoint(server.url), Load([prompt], fields, chat=True))).answers[
-            0
-        ]
+        run = run_load(Endpoint(server.url), Load([prompt], fields, chat=True))
+        return flawless(run).answers[0]
 
     before = on.status()["counters"]
     plain, drafted = zip(*((ask(off, each), ask(on, each)) for each in task.prompts), strict=True)
@@ -116,7 +116,8 @@ def compare(off: Server, on: Server, task: Task, max_tokens: int, result: Result
 
 
 def row_of(result: Result) -> list[object]:
-    value = ratio(result.on, result.off)
+    # Of neighbours in time: a machine can drift by more than the 5% in question.
+    value = median(on / off for on, off in zip(result.on, result.off, strict=True))
     return [
         f"{result.task}, {result.sampling}",
         spread(result.off),

@@ -54,16 +54,21 @@ class Passes:
 
     def run(self, rows: Rows) -> tuple[Tensor, Ints]:
         """The final activations, and where in them each row's tokens stop."""
-        if not rows.decode_only:
-            batch, stops = self.builder.mixed(rows)
-            return self._model.forward(batch, self.caches), stops
+        if rows.decode_only:
+            return self._decode(rows), rows.stops
+        if len(rows.tokens) in self._buckets and (decodes := rows.as_decodes()):
+            return self._decode(decodes), rows.stops  # so that speculation gets a replay too
+        batch, stops = self.builder.mixed(rows)
+        return self._model.forward(batch, self.caches), stops
+
+    def _decode(self, rows: Rows) -> Tensor:
         size = self._buckets.get(rows.count) if self._link.group.capturable else None
         # Capturing on a GPU stalls it, so there only warm-up does that.
         if size is not None and self._kernels.device.type == "cpu":
             self.capture(rows, size)
         if size is None or (replay := self._replays.get(size)) is None:
             batch = self.builder.decodes(rows, rows.count)
-            return self._model.forward(batch, self.caches), rows.stops
+            return self._model.forward(batch, self.caches)
         self.builder.decodes(rows, size)
         hidden = replay()
-        return hidden if size == rows.count else hidden[: rows.count], rows.stops
+        return hidden if size == rows.count else hidden[: rows.count]

@@ -43,6 +43,20 @@ class Rows:
         self.stops = self.counts.cumsum()
         self.decode_only = len(step.tokens) == self.count
 
+    def as_decodes(self) -> "Rows | None":
+        """A row for each token, if all but each row's first are drafts.
+
+        A pass caches all its keys before it attends, so the result is the same.
+        """
+        step = self.step
+        if len(step.tokens) != self.count + sum(step.drafts.values()):
+            return None
+        slots = self.slots.repeat(self.counts)
+        positions = np.arange(len(slots)) + (self.ends - self.stops).repeat(self.counts)
+        return Rows(
+            Step(step.id, slots.tolist(), positions.tolist(), [1] * len(slots), step.tokens)
+        )
+
     def check(self, config: RunnerConfig) -> None:
         step, vocab_size = self.step, config.spec.vocab_size
         require(sum(step.counts) == len(step.tokens), "counts do not add up to its tokens")
