@@ -20,7 +20,7 @@ from shardwell.workers.checkpoint.source import Adapter
 from shardwell.workers.config import RunnerConfig
 from shardwell.workers.device import UnusableGpuError, name_device, pin_gpu
 from shardwell.workers.errors import ShardwellError
-from shardwell.workers.process import Identity, settle
+from shardwell.workers.process import Identity, large_imports, settle
 
 if TYPE_CHECKING:  # torch takes seconds to import, and the driver imports this module too
     from shardwell.parallel.group import Group
@@ -98,7 +98,8 @@ class Worker:
 
     async def preload(self, config: RunnerConfig) -> Fault | None:
         def run() -> None:
-            from shardwell.workers.runner import preload
+            with large_imports():
+                from shardwell.workers.runner import preload
 
             preload(config)
 
@@ -110,9 +111,10 @@ class Worker:
                 return
             self._assignment = assignment
             self._progress("starting", 0, 1)
-            if assignment.gpu_uuid:
-                pin_gpu(assignment.gpu_uuid)
-            from shardwell.workers.runner import Runner
+            with large_imports():
+                if assignment.gpu_uuid:
+                    pin_gpu(assignment.gpu_uuid)
+                from shardwell.workers.runner import Runner
 
             rank, size = assignment.rank, assignment.world_size
             self._runner = Runner(config, rank, size, self._progress, assignment.threads)

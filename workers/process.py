@@ -2,11 +2,12 @@
 
 import contextlib
 import faulthandler
+import gc
 import logging
 import os
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,6 +47,17 @@ def settle(env: Mapping[str, str]) -> Identity:
     logging.getLogger("shardwell").setLevel(logging.INFO)
     node_id, address = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
     return Identity(pid, _born(psutil.Process()), socket.gethostname(), node_id, address, str(log))
+
+
+@contextlib.contextmanager
+def large_imports() -> Iterator[None]:
+    """Modules live for ever, and walking them is a good part of importing torch."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _born(process: psutil.Process) -> float:

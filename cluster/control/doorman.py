@@ -21,7 +21,7 @@ from shardwell.cluster.placement.child import Child, FrozenError, finishes, futu
 from shardwell.cluster.protocol import ServedModel
 from shardwell.cluster.status import Incident, Process
 from shardwell.workers.errors import ShardwellError
-from shardwell.workers.process import Identity, settle
+from shardwell.workers.process import Identity, large_imports, settle
 
 log = logging.getLogger(__name__)
 
@@ -68,10 +68,11 @@ class Gateway:
         return f"Cannot listen on {host}:{port}: {reason}. Choose another `port` or `host`."
 
     async def start(self, api_key: str | None, drain_timeout_s: float) -> str | None:
-        from shardwell.cluster.gateway.server import serve_http
-        from shardwell.cluster.text.tokenizer import import_without_torch
+        with large_imports():
+            from shardwell.cluster.gateway.server import serve_http
+            from shardwell.cluster.text.tokenizer import import_without_torch
 
-        import_without_torch()
+            import_without_torch()
         router, started = Router(self._controller), asyncio.get_running_loop().create_future()
         await router.start()
         self._serving = asyncio.create_task(
