@@ -30,5 +30,10 @@ wait $!
 
 ruff check .
 ruff format --check .
-mypy -p shardwell
-pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder "$@"
+mypy -p shardwell >.venv/mypy.log &
+typing=$!
+code=0
+pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder "$@" || code=$?
+wait "$typing" || code=1
+cat .venv/mypy.log
+exit "$code"

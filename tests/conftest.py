@@ -6,6 +6,7 @@ os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
 os.environ.pop("RAY_ADDRESS", None)
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -20,8 +21,13 @@ settings.load_profile("seeded")
 _LONGEST = ("tests/ops/test_rehearsal.py", "tests/e2e/", "tests/workers/models/")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The longest files go first, so that parallel runners finish together."""
+    """Tests that share a deployment share a process. Long files go first, so all end together."""
+    with_smol = {item.path for item in items if "smol" in item.fixturenames}
+    for item in items:
+        group = "smol" if item.path in with_smol else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
 
     def turn(item):
         return [not item.nodeid.startswith(prefix) for prefix in _LONGEST]

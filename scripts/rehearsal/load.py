@@ -86,6 +86,7 @@ def undisturbed(endpoint: str) -> Answers:
 class Load:
     def __init__(self, endpoint: str) -> None:
         self.exchanges: list[Exchange] = []
+        self.rest_s = 0.0  # between a client's requests
         self._endpoint = endpoint
         self._questions = itertools.cycle(QUESTIONS)
         self._stop = threading.Event()
@@ -109,8 +110,7 @@ class Load:
         with _client(self._endpoint) as client:
             while not self._stop.is_set():
                 self.exchanges.append(exchange := Exchange(next(self._questions)))
-                if _stream(client, exchange).error:
-                    time.sleep(0.2)
+                self._stop.wait(0.2 if _stream(client, exchange).error else self.rest_s)
 
     def wait_for_answers(self) -> None:
         """Until every request that is open now has ended."""

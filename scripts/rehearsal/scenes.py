@@ -127,12 +127,14 @@ class Scenes:
             until(busy, f"requests on {host.name}")
             begin()
             load.wait_for_answers()  # while the host is still away
+            load.rest_s = 3  # its start needs the cores, which all hosts share
             until(lambda: stage.status()["state"] == "degraded", "the loss to show")
             stage.script("health_check.sh", stage.endpoint, expect=1)
             end()
             returned = time.monotonic()
             until(lambda: stage.seating() == before, "full capacity", 300)
             back_s = time.monotonic() - returned
+            load.rest_s = 0
             until(busy, f"requests on {host.name} again")
         return f"{load.check(self._answers)}; full capacity {back_s:.0f} s after its return"
 

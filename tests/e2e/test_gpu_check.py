@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.support.tools import succeeds
+
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 
 
@@ -44,8 +46,9 @@ def test_a_section_that_runs_out_of_time_does_not_stop_the_next(monkeypatch):
     ]
 
 
-def test_the_poison_section_names_a_drill_that_exists(monkeypatch):
+def test_the_poison_drill_recovers_from_a_wild_write_on_a_cpu(monkeypatch):
     monkeypatch.syspath_prepend(SCRIPTS)
     from gpu_checks import poison
 
-    assert poison.DRILL.is_file()
+    said = succeeds(sys.executable, poison.DRILL, "cpu")
+    assert "replaced rank 0" in said and "the same tokens" in said

@@ -23,6 +23,7 @@ def test_openai_client_gets_a_streamed_answer_from_two_workers(smol):
     )
     pieces = [chunk.choices[0].delta.content for chunk in stream]
     assert len(pieces) > 2 and "Paris" in "".join(filter(None, pieces))
+    assert "rank 1 (CPU): loading" in smol.log()
     assert [worker["rank"] for worker in smol.status()["replicas"][0]["workers"]] == [0, 1]
 
 
