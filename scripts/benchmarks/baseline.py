@@ -12,6 +12,7 @@ from typing import Any
 import harness
 import psutil
 from harness import Server, note, print_table, ratio, spread, verdict
+from streams import client
 from workloads import MANY_STREAMS, ONE_STREAM, Workload, flawless, warm_up
 
 from shardwell.cluster.bench.client import Endpoint
@@ -62,6 +63,7 @@ def main() -> None:
                 note(f"Shardwell: {work.title}: {ours[work.name][-1]:,.1f}")
             if repeat == 0:  # before this process loads torch, and so takes a share of its pages
                 footprint = footprint_of(server, RANKS * options.kv_bytes)
+                release_s = time_to_release(server)
         for work in works:
             if repeat == 0:
                 # A slow type would take minutes over the whole of a batch.
@@ -77,7 +79,7 @@ def main() -> None:
             note(f"transformers: {work.title}: {theirs[work.name][-1]:,.1f}")
 
     figures = {"shardwell": ours, "transformers": theirs, "dtypes": dtypes, "start_s": starts}
-    harness.save(options, **figures, **asdict(footprint))
+    harness.save(options, **figures, **asdict(footprint), release_s=release_s)
     rows = []
     for work in works:
         value = ratio(ours[work.name], theirs[work.name])
@@ -85,12 +87,24 @@ def main() -> None:
         judged = [f"{value:.2f}", OVER_TRANSFORMERS, verdict(value >= OVER_TRANSFORMERS)]
         rows.append([work.title, spread(ours[work.name]), rival, *judged])
     print_table(["Output tokens/s", "Shardwell TP=2", "transformers", "Ratio", "Target", ""], rows)
-    print_table(["", "Measured", "Under", ""], costs(starts, footprint))
+    print_table(["", "Measured", "Under", ""], costs(starts, footprint, release_s))
 
 
 def first_token_at(url: str) -> float:
     run = flawless(run_load(Endpoint(url), Load(["Hello"], {"max_tokens": 1})))
     return run.answers[0].arrivals[0]
+
+
+def time_to_release(server: Server) -> float:
+    """From a client's hanging up in mid-answer until its KV blocks are free."""
+    body = {"prompt": "Hello", "max_tokens": 2000, "ignore_eos": True, "stream": True}
+    with client(server.url) as http, http.stream("POST", "/v1/completions", json=body) as answer:
+        lines = answer.iter_lines()
+        next(lines)
+        start = time.perf_counter()
+    while server.status()["replicas"][0]["load"]["kv_blocks_used"]:
+        time.sleep(0.005)
+    return time.perf_counter() - start
 
 
 def footprint_of(server: Server, kv_bytes: int) -> Footprint:
@@ -112,7 +126,7 @@ def cpu_seconds(processes: list[psutil.Process]) -> dict[int, float]:
     return seconds
 
 
-def costs(starts: list[float], footprint: Footprint) -> Iterator[list[object]]:
+def costs(starts: list[float], footprint: Footprint, release_s: float) -> Iterator[list[object]]:
     yield ["Start to first token, s", spread(starts), START_S, verdict(median(starts) < START_S)]
     memory, cache_gb = footprint.memory_gb, footprint.kv_cache_gb
     yield [
@@ -123,6 +137,7 @@ def costs(starts: list[float], footprint: Footprint) -> Iterator[list[object]]:
     ]
     idle = footprint.idle_cores
     yield ["Cores in use when idle", f"{idle:.3f}", IDLE_CORES, verdict(idle < IDLE_CORES)]
+    yield ["Disconnect to free KV blocks, s", f"{release_s:.2f}", 1, verdict(release_s < 1)]
 
 
 def generate(model: str, dtype: str, threads: int, work: Workload) -> float:

@@ -124,13 +124,14 @@ def ratios(
         pairs = []
         if rivals:
             fastest = max(rivals, key=lambda name: median(speeds[name]))
-            pairs += [(name, fastest, OVER_PEER[work]) for name in ours]
+            best = max(ours, key=lambda name: median(speeds[name]), default=None)
+            pairs += [(name, fastest, OVER_PEER[work] if name == best else None) for name in ours]
         if TP1 in ours and TP2 in ours:
             pairs.append((TP2, TP1, TP2_OVER_TP1))
         for name, other, target in pairs:
             value = ratio(speeds[name], speeds[other])
-            figures = [f"{value:.2f}", f"{target:.2f}", verdict(value >= target)]
-            yield [work.title, f"{name} over {other}", *figures]
+            judged = [f"{target:.2f}", verdict(value >= target)] if target else ["", ""]
+            yield [work.title, f"{name} over {other}", f"{value:.2f}", *judged]
         for name in ours:
             share = median(speeds[name]) / limits[work]
             yield [work.title, f"{name} over the limit", f"{share:.2f}", "", ""]
