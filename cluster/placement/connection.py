@@ -16,6 +16,7 @@ import psutil
 import ray
 from ray._private import ray_constants
 from ray._private import utils as ray_utils
+from ray._private import worker as ray_worker
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 from ray.exceptions import AuthenticationError
 
@@ -254,6 +255,8 @@ def _caller_unharmed() -> Iterator[None]:
         (ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
         (ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),  # else it uploads the cwd
         (ray_utils, "set_sigterm_handler", lambda handler: None),
+        # It prints each worker's death as an "unexpected system error", which the watchdog reports.
+        (ray_worker, "listen_error_messages", lambda *args: None),
         (faulthandler, "enable", lambda **options: None),
     ]
     variables = {name: os.environ.get(name) for name in ("PYTHONBREAKPOINT", "RAY_AUTH_TOKEN")}

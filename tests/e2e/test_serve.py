@@ -89,6 +89,7 @@ def test_a_spent_restart_budget_fails_the_waiting_and_exits_non_zero():
         served.process.send_signal(signal.SIGCONT)
         assert served.process.wait(60) == 1
         assert "rank 0" in served.log() and "Traceback" not in served.log()
+        assert "raylet" not in served.process.stdout.read() + served.log()
 
 
 def test_a_taken_port_is_a_short_error():
