@@ -18,7 +18,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-_LONGEST = ("tests/ops/test_rehearsal.py", "tests/e2e/", "tests/workers/models/")
+_LONGEST = ("tests/ops/test_rehearsal.py", "tests/e2e/", "tests/workers/models/", "tests/kernels/")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -30,6 +30,9 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(group))
 
     def turn(item):
-        return [not item.nodeid.startswith(prefix) for prefix in _LONGEST]
+        if item.path in with_smol:  # late, because that deployment idles until the end
+            return len(_LONGEST)
+        places = (at for at, prefix in enumerate(_LONGEST) if item.nodeid.startswith(prefix))
+        return next(places, len(_LONGEST) + 1)
 
     items.sort(key=turn)

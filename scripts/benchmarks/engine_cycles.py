@@ -55,8 +55,9 @@ def main() -> None:
         if held:
             held.release()
         kind = "a Ray that stays" if ray_stays else "embedded Rays"
-        rows += [[kind, name, seen[0][name], seen[-1][name]] for name in seen[0]]
-    harness.print_table(["On", "", "After the first", "After the last"], rows)
+        # By the second, both TP sizes have run, and Ray has started the threads that it keeps.
+        rows += [[kind, name, seen[1][name], seen[-1][name]] for name in seen[0]]
+    harness.print_table(["On", "", "After the second", "After the last"], rows)
     sys.exit(any(last > first for _, _, first, last in rows))
 
 

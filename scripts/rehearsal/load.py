@@ -1,4 +1,4 @@
-"""Clients that stream answers without pause and never retry, and the check of what they got."""
+"""Clients that stream answers and never retry, and the check of what they got."""
 
 import itertools
 import json
@@ -86,7 +86,7 @@ def undisturbed(endpoint: str) -> Answers:
 class Load:
     def __init__(self, endpoint: str) -> None:
         self.exchanges: list[Exchange] = []
-        self.rest_s = 0.0  # between a client's requests
+        self.rest_s = 1.5  # between a client's requests: all hosts share this machine's cores
         self._endpoint = endpoint
         self._questions = itertools.cycle(QUESTIONS)
         self._stop = threading.Event()

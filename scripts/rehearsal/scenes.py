@@ -124,10 +124,11 @@ class Scenes:
             )
 
         with Load(stage.endpoint) as load:
+            load.rest_s = 0
             until(busy, f"requests on {host.name}")
             begin()
+            load.rest_s = 3
             load.wait_for_answers()  # while the host is still away
-            load.rest_s = 3  # its start needs the cores, which all hosts share
             until(lambda: stage.status()["state"] == "degraded", "the loss to show")
             stage.script("health_check.sh", stage.endpoint, expect=1)
             end()

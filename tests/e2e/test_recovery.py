@@ -7,14 +7,13 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import pytest
 
 from shardwell import LLM, GenerationError, SamplingParams, StructuredOutputsParams
 from tests.support import sabotage
 from tests.support.adapters import tiny_adapter
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.served import alive, shardwell, until
+from tests.support.served import HTTP, alive, shardwell, until
 
 WATCHDOG = {
     "heartbeat_timeout_s": 2,
@@ -116,14 +115,14 @@ def test_faults_when_idle_and_during_the_recovery(llm, undisturbed):
     (second,) = until(lambda: set(pids(llm)) - {survivor, first})
     os.kill(second, signal.SIGSTOP)
     assert llm.status().state == "recovering"
-    assert [httpx.get(url + path).status_code for path in ("/health", "/live")] == [503, 200]
+    assert [HTTP.get(url + path).status_code for path in ("/health", "/live")] == [503, 200]
     assert run(llm) == undisturbed  # these queued meanwhile
     status = llm.status()
     assert [incident.kind for incident in status.incidents[-2:]] == ["exited", "frozen"]
     assert pids(llm)[0] == survivor and not alive(second)
     assert status.counters.generation_tokens > generated
-    assert httpx.get(url + "/health").status_code == 200
-    assert 'kind="frozen"' in httpx.get(url + "/metrics").text
+    assert HTTP.get(url + "/health").status_code == 200
+    assert 'kind="frozen"' in HTTP.get(url + "/metrics").text
 
 
 def test_operator_restarts_one_rank(llm):
@@ -166,7 +165,7 @@ def test_a_dead_gateway_comes_back_on_its_port(llm):
     os.kill(before.gateway.pid, signal.SIGKILL)
     after = until(lambda: (s := llm.status()).gateway not in (None, before.gateway) and s)
     assert after.endpoint == before.endpoint and after.incidents[-1].kind == "gateway_exited"
-    until(lambda: httpx.get(before.endpoint + "/health").status_code == 200)
+    until(lambda: HTTP.get(before.endpoint + "/health").status_code == 200)
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
@@ -177,9 +176,7 @@ def test_handle_and_gateway_survive_their_driver(llm, undisturbed, fault):
     sabotage.arm(llm, 0, lambda: os.kill(driver, fault), sabotage.at_step(25))
     sabotage.slow_down(llm, 0.02)
     with ThreadPoolExecutor() as pool:
-        answer = pool.submit(
-            httpx.post, before.endpoint + "/v1/completions", json=body, timeout=200
-        )
+        answer = pool.submit(HTTP.post, before.endpoint + "/v1/completions", json=body, timeout=200)
         until(lambda: llm.status().replicas[0].load.running)
         assert run(llm) == undisturbed
     assert answer.result().json()["choices"][0]["text"] == undisturbed[0][1]

@@ -4,7 +4,6 @@ import shutil
 import threading
 from contextlib import contextmanager
 
-import httpx
 import pytest
 import ray
 import yaml
@@ -17,7 +16,7 @@ from shardwell.workers.protocol import Sampling
 from tests.support import sabotage
 from tests.support.adapters import tiny_adapter
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.served import alive, shardwell, until
+from tests.support.served import HTTP, alive, shardwell, until
 
 NAME = "rollout"
 PARAMS = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)
@@ -91,9 +90,9 @@ def load(handle):
     body = {"model": "m", "prompt": "Hello", "temperature": 0, "max_tokens": 40, "ignore_eos": True}
 
     def ask():
-        while not stop.wait(0.05):
+        while not stop.wait(0.3):
             try:
-                answers.add(httpx.post(url, json=body, timeout=200).json()["choices"][0]["text"])
+                answers.add(HTTP.post(url, json=body, timeout=200).json()["choices"][0]["text"])
             except Exception as error:
                 answers.add(repr(error))
 
@@ -120,7 +119,7 @@ def test_a_stream_moves_to_the_other_replica_without_waiting_for_the_recovery(ha
     assert answer(handle) == expected
     status = handle.status()
     assert [replica.state for replica in status.replicas] == ["recovering", "ready"]
-    assert status.state == "degraded" and httpx.get(status.endpoint + "/health").status_code == 200
+    assert status.state == "degraded" and HTTP.get(status.endpoint + "/health").status_code == 200
     until(lambda: handle.status().state == "ready")
 
 
@@ -142,7 +141,7 @@ def test_adapters_load_and_unload_at_run_time(handle, tmp_path):
         with pytest.raises(ShardwellError, match=r"layers\.2"):
             handle.load_adapter("damaged", damaged)
         assert answer(handle, model="tuned") == tuned != base
-        listed = httpx.get(handle.status().endpoint + "/v1/models").json()["data"]
+        listed = HTTP.get(handle.status().endpoint + "/v1/models").json()["data"]
         assert [model["id"] for model in listed] == ["m", "tuned"]
         handle.unload_adapter("tuned")
     assert answers == {base} and processes(handle) == before
@@ -153,7 +152,7 @@ def test_adapters_load_and_unload_at_run_time(handle, tmp_path):
 def test_a_drained_deployment_refuses_until_it_is_put_back(handle, address):
     url = handle.status().endpoint
     assert shardwell("drain", NAME, "--address", address).returncode == 0
-    assert handle.status().state == "draining" and httpx.get(url + "/health").status_code == 503
+    assert handle.status().state == "draining" and HTTP.get(url + "/health").status_code == 503
     with pytest.raises(DeploymentError, match="drained"):
         answer(handle)
     assert shardwell("drain", NAME, "--undo", "--address", address).returncode == 0
@@ -195,8 +194,8 @@ def test_an_update_that_the_gateway_cannot_load_changes_nothing(handle, deploy, 
 def test_a_new_api_key_replaces_only_the_gateway(handle, deploy):
     before, url = processes(handle), handle.status().endpoint + "/v1/models"
     assert deploy(tiny_checkpoint(), api_key="secret").returncode == 0
-    assert httpx.get(url).status_code == 401
-    assert httpx.get(url, headers={"Authorization": "Bearer secret"}).status_code == 200
+    assert HTTP.get(url).status_code == 401
+    assert HTTP.get(url, headers={"Authorization": "Bearer secret"}).status_code == 200
     assert deploy(tiny_checkpoint()).returncode == 0 and processes(handle) == before
 
 

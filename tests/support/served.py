@@ -12,13 +12,16 @@ import httpx
 import openai
 import psutil
 
+# A new client for each call would spend most of its time on loading certificates.
+HTTP = httpx.Client(timeout=200, limits=httpx.Limits(max_keepalive_connections=0))
+
 
 def until(condition, timeout=120, what="the condition"):
     """The first true value of ``condition()``."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, f"{what} did not hold within {timeout} s"
-        time.sleep(0.05)
+        time.sleep(0.1)
     return value
 
 
@@ -53,7 +56,7 @@ class Served:
         self.client = openai.OpenAI(base_url=base_url, api_key="none", max_retries=0)
 
     def get(self, path):
-        return httpx.get(self.url + path, timeout=60)
+        return HTTP.get(self.url + path)
 
     def status(self):
         return self.get("/status").json()
