@@ -3,7 +3,6 @@
 import copy
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,9 +14,9 @@ from shardwell.cluster.engine.grammar import GrammarGuide, load_vocabulary
 from shardwell.cluster.engine.lookup import Speculation
 from shardwell.cluster.protocol import Constraint
 from shardwell.parallel.group import GroupError
-from shardwell.workers.checkpoint.source import fetch_weights, locate, locate_adapter
+from shardwell.workers.checkpoint.source import locate_adapter
 from shardwell.workers.spec import read_spec
-from tests.support.checkpoints import SMOL, tiny_checkpoint
+from tests.support.checkpoints import smol_folder, tiny_checkpoint
 from tests.support.engines import (
     assert_matches,
     assert_scores,
@@ -88,7 +87,7 @@ def test_logprobs_match_transformers_however_the_work_is_scheduled(family, size,
 def test_smollm2_matches_transformers(size, followers):
     from transformers import AutoTokenizer
 
-    folder = Path(fetch_weights(locate(SMOL), lambda *_: None))
+    folder = smol_folder()
     encode, model = AutoTokenizer.from_pretrained(folder).encode, hf_model(folder)
     story = encode("The lighthouse keeper climbed the stairs each night, and counted every step. ")
     requests = [

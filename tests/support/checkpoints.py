@@ -7,6 +7,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from shardwell.workers.checkpoint.source import fetch_metadata, fetch_weights, locate
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 #: Awkward on purpose: no TP size from 2 to 4 divides everything, and the vocabulary is odd.
@@ -109,3 +111,9 @@ def _tokenizer(size):
         eos_token=special[2],
         chat_template=CHAT_TEMPLATE,
     )
+
+
+def smol_folder() -> Path:
+    source = locate(SMOL)
+    fetch_metadata(source)
+    return fetch_weights(source, lambda *_: None)

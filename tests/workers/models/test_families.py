@@ -4,10 +4,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardwell.kernels.interface import Kernels
 from shardwell.parallel.group import SoloGroup
-from shardwell.workers.checkpoint.source import fetch_weights, locate
 from shardwell.workers.models.families import FAMILIES
 from tests.support import checkpoints
-from tests.support.checkpoints import SMOL, tiny_checkpoint
+from tests.support.checkpoints import smol_folder, tiny_checkpoint
 from tests.support.ranks import (
     Ranks,
     assert_same_logprobs,
@@ -63,7 +62,7 @@ def test_any_tp_size_up_to_the_query_heads(size):
 
 
 def test_smollm2_matches_transformers():
-    folder = fetch_weights(locate(SMOL), lambda *_: None)
+    folder = smol_folder()
     tokens = prompt(12, vocab_size=49152)
     expected = reference_logprobs(reference_model(folder), tokens)
     for size in (1, 2, 3):
