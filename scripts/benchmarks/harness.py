@@ -24,6 +24,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _START_S = 900
 _STOP_S = 20
+_IDLE_S, _IDLE_CORES = 1.0, 0.3
 
 
 class Server:
@@ -89,6 +90,24 @@ class Server:
             return []
         root = psutil.Process(self.process.pid)
         return [root, *root.children(recursive=True)]
+
+    def cpu_seconds(self) -> float:
+        """What its processes have used so far, with those that have ended."""
+        total = 0.0
+        for process in self.processes():
+            with suppress(psutil.NoSuchProcess):
+                total += sum(process.cpu_times()[:4])
+        return total
+
+    def wait_until_idle(self) -> None:
+        """Until what a start leaves for later, such as the standby's imports, is done."""
+        deadline, used = time.perf_counter() + _START_S, self.cpu_seconds()
+        while time.perf_counter() < deadline:
+            time.sleep(_IDLE_S)
+            before, used = used, self.cpu_seconds()
+            if used - before < _IDLE_CORES * _IDLE_S:
+                return
+        sys.exit(f"`{' '.join(self._command)}` never became idle.")
 
     def freeze(self) -> None:
         """Stop every process, so that none takes a cycle from the server being measured."""
@@ -176,10 +195,13 @@ def save(options: argparse.Namespace, **figures: object) -> None:
 
 
 def processor() -> str:
-    for line in Path("/proc/cpuinfo").read_text().splitlines():
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return platform.machine()
+    """With its design's name, because a virtual machine may say no more than "Xeon Processor"."""
+    from llvmlite.binding import get_host_cpu_name
+
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    name = next(names, platform.machine()).replace("(R)", "").replace("(TM)", "")
+    return f"{name} ({get_host_cpu_name()})"
 
 
 def _positive(text: str) -> int:

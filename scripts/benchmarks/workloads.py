@@ -38,23 +38,29 @@ class Workload:
         asked = (self.streams * self.input_len, self.streams * self.output_len)
         if (done := (report.prompt_tokens, report.output_tokens)) != asked:
             sys.exit(f"{url} counted {done} tokens in and out, where {asked} were asked for.")
+        first_s = max(each.ttft_s for each in run.answers)
+        return self.rate(first_s, sum(each.decode_s for each in run.answers), run.duration_s)
+
+    def rate(self, first_s: float, decode_s: float, total_s: float) -> float:
+        """From the longest wait for a first token, all streams' time after it, and the whole."""
         if self.counts == "decode":
-            return decode_rate(run.answers)
+            return self.streams * (self.output_len - 1) / decode_s
         if self.counts == "prompt":
-            return report.prompt_tokens / max(each.ttft_s for each in run.answers)
-        return report.output_tokens_per_s
+            return self.streams * self.input_len / first_s
+        return self.streams * self.output_len / total_s
 
 
 ONE_STREAM = Workload("one", "One stream, 128/128", 1, 128, 128, "decode")
 MANY_STREAMS = Workload("many", "16 streams, 128/128", 16, 128, 128, "output")
 LONG_PROMPT = Workload("prefill", "One 4,096-token prompt", 1, 4096, 1, "prompt")
 WORKLOADS = (ONE_STREAM, MANY_STREAMS, LONG_PROMPT)
+# They briefly touch the code that each workload runs: one row, many rows, and a long chunk.
+WARM_UPS = (ONE_STREAM.shortened(8), MANY_STREAMS.shortened(4), LONG_PROMPT.shortened(256))
 
 
 def warm_up(url: str) -> None:
-    """Briefly touch the code that each workload runs: one row, many rows, and a long chunk."""
-    for workload, tokens in ((ONE_STREAM, 8), (MANY_STREAMS, 4), (LONG_PROMPT, 256)):
-        workload.shortened(tokens).measure(url)
+    for work in WARM_UPS:
+        work.measure(url)
 
 
 def flawless(run: Run) -> Run:
