@@ -16,8 +16,8 @@ class Batch:
     row is a sequence of length 1 whose only block is ``PADDING_BLOCK``.
 
     A captured pass is replayed with new contents in these tensors, so it may depend on their
-    shapes and on the host fields, but never on their values. Only passes in which every sequence
-    has one new token are captured.
+    shapes and on the host fields, but never on their values. A piecewise capture depends only on
+    the ``[tokens]`` tensors, which are then padded beyond the last sequence's end.
     """
 
     token_ids: Tensor  # [tokens]
@@ -128,3 +128,11 @@ class SamplingRows:
     top_p: Tensor  # float32; 1 keeps all
     min_p: Tensor  # float32; 0 keeps all
     keys: Tensor  # int64; the row's only source of randomness
+    # False promises that no row with a temperature has that filter, which saves a GPU launches.
+    any_top_k: bool = True
+    any_top_p: bool = True
+
+    def __getitem__(self, part: slice) -> "SamplingRows":
+        tensors = self.temperature, self.top_k, self.top_p, self.min_p, self.keys
+        temperature, top_k, top_p, min_p, keys = (x[part] for x in tensors)
+        return SamplingRows(temperature, top_k, top_p, min_p, keys, self.any_top_k, self.any_top_p)

@@ -32,6 +32,7 @@ from shardwell.kernels.weights import Weight
 Matrix = TypeVar("Matrix")  # one packed matrix
 Experts = TypeVar("Experts")  # a packed stack of equal-shaped matrices
 Output = TypeVar("Output")
+Forward = Callable[[Sequence[Batch]], Tensor]  # a model's pass, given a batch for each cache group
 
 
 class ExchangeAborted(RuntimeError):
@@ -334,3 +335,15 @@ class Kernels(ABC, Generic[Matrix, Experts]):
         replay returns is valid until the next replay of any captured pass.
         """
         return run
+
+    def piecewise_bucket(self, tokens: int) -> int | None:
+        """As ``bucket``, for a pass of ``tokens`` in all that has prompt chunks."""
+        return None
+
+    def capture_piecewise(self, forward: Forward, batches: Sequence[Batch]) -> Forward:
+        """As ``capture``, for all batches that have the same ``[tokens]`` tensors as these.
+
+        Their sequences may differ, and may end before those tensors do. The rows that are left
+        over must be cached in ``PADDING_BLOCK``, and their results mean nothing.
+        """
+        return forward

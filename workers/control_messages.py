@@ -20,7 +20,7 @@ class CommitAdapters(Struct, array_like=True, tag=11):
 
 
 class CaptureGraph(Struct, array_like=True, tag=20):
-    """Capture the decode pass of one bucket, which all ranks must do together."""
+    """Capture the passes of one bucket, which all ranks must do together."""
 
     size: int
 

@@ -39,6 +39,7 @@ SPARE_ADAPTER_BYTES = 256 * MIB
 STORE_SCRATCH_BYTES = 32 * MIB
 
 _CUBLAS_BYTES = 80 * MIB  # a workspace for each of two streams
+_GRAPH_ROWS = 512  # the most tokens in a captured pass
 _GRAPH_BYTES_PER_LAYER = 64 << 10  # the driver's record of a dozen launches
 _FUSED_ROWS = 256  # beyond this many, a quantised matrix is unpacked for cuBLAS
 _LATENT_HEADS = 16  # that one program serves from a latent cache
@@ -101,11 +102,13 @@ def plan_rank(config: RunnerConfig, shard: Shard, world_size: int) -> RankMemory
     resident += STORE_SCRATCH_BYTES * (config.host_store_bytes != 0)
     runtime = CONTEXT_BYTES + (256 + 64 * min(world_size, 8)) * MIB * (world_size > 1)
     if not config.enforce_eager:
-        rows = min(config.max_num_seqs, 512)
-        graphs = 5 + rows // 16
-        outputs = graphs * rows // 2 * spec.hidden_size * _element_bytes(config)
-        resident += 2 * _pass_bytes(config, shard, rows) + outputs
-        runtime += graphs * spec.num_layers * _GRAPH_BYTES_PER_LAYER
+        rows, tokens = min(config.max_num_seqs, _GRAPH_ROWS), min(budget, _GRAPH_ROWS)
+        whole, piecewise = 5 + rows // 16, 2 + tokens // 64  # buckets
+        outputs = (whole * rows + piecewise * tokens) // 2 * spec.hidden_size
+        pieces = _pass_bytes(config, shard, tokens, attends=False)
+        resident += 2 * max(_pass_bytes(config, shard, rows), pieces)
+        resident += outputs * _element_bytes(config)
+        runtime += (whole + piecewise) * spec.num_layers * _GRAPH_BYTES_PER_LAYER
     workspace = int(step * FRAGMENTATION) + SPARE_ADAPTER_BYTES
     return RankMemory(shard, weights, workspace, resident, runtime, kv_cache, block_bytes, layout)
 
@@ -128,7 +131,7 @@ def _element_bytes(config: RunnerConfig) -> int:
     return ELEMENT_BYTES[config.dtype] if config.device == "cuda" else 4
 
 
-def _pass_bytes(config: RunnerConfig, shard: Shard, tokens: int) -> int:
+def _pass_bytes(config: RunnerConfig, shard: Shard, tokens: int, attends: bool = True) -> int:
     """The most that a forward pass holds at once: the residual stream, and one part's tensors."""
     spec, element = config.spec, _element_bytes(config)
     shares = spec.distinct_shares(shard)
@@ -136,7 +139,9 @@ def _pass_bytes(config: RunnerConfig, shard: Shard, tokens: int) -> int:
     count = tokens * (5 * spec.hidden_size + widest) * element
     if config.device == "cpu":
         return count
-    count += max(_split_bytes(config, each.heads(shard).layout, tokens) for each in spec.attentions)
+    if attends:
+        layouts = (each.heads(shard).layout for each in spec.attentions)
+        count += max(_split_bytes(config, heads, tokens) for heads in layouts)
     if spec.quantization and tokens > _FUSED_ROWS:
         projections = [each for layer, own in shares for each in layer.projections("", own)]
         count += max(p.outputs * p.inputs for p in projections if p.copies == 1) * element

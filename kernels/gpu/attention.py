@@ -66,6 +66,7 @@ class AttentionLauncher:
         batch: Batch,
         heads: HeadLayout,
         options: AttentionOptions,
+        out: Tensor,
     ) -> None:
         self._card = card
         self._query = query
@@ -81,7 +82,7 @@ class AttentionLauncher:
         self._scale = float(options.score_scale(heads.head_dim))
         self._served = min(heads.group_size, heads.num_heads)  # the most heads on one KV head
         self._padded = max(power_of_two(heads.value_dim), 16)
-        self._out = query.new_empty(len(query), heads.num_heads * heads.value_dim)
+        self._out = out
 
     def run(self) -> Tensor:
         sequence = token = self._batch.num_decodes

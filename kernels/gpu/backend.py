@@ -1,6 +1,7 @@
 """The ``Kernels`` interface on a GPU."""
 
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -35,7 +36,7 @@ from shardwell.kernels.gpu.packing import Matrices
 from shardwell.kernels.gpu.plain import REPLACES, WAITS_FOR_DEVICE, PlainKernels
 from shardwell.kernels.gpu.rope import cache_latent, rope_and_cache
 from shardwell.kernels.gpu.routing import route
-from shardwell.kernels.interface import Kernels, Output
+from shardwell.kernels.interface import Forward, Kernels, Output
 from shardwell.kernels.shapes import Activation, HeadLayout, Routing, StateLayout
 from shardwell.kernels.weights import Weight
 
@@ -147,7 +148,10 @@ class GpuKernels(Kernels[Matrices, Matrices]):
         heads: HeadLayout,
         options: AttentionOptions = CAUSAL,
     ) -> Tensor:
-        return AttentionLauncher(self._card, query, cache, batch, heads, options).run()
+        def attend(batch: Batch, out: Tensor, query: Tensor) -> None:
+            AttentionLauncher(self._card, query, cache, batch, heads, options, out).run()
+
+        return self._mix(attend, batch, heads.num_heads * heads.value_dim, query)
 
     def gated_delta(
         self,
@@ -158,7 +162,8 @@ class GpuKernels(Kernels[Matrices, Matrices]):
         layout: StateLayout,
         weights: DeltaWeights,
     ) -> Tensor:
-        return recurrent.mix(qkvz, ba, cache.pages, batch, layout, weights)
+        recur = partial(recurrent.mix, pages=cache.pages, layout=layout, weights=weights)
+        return self._mix(recur, batch, layout.value_width, qkvz, ba)
 
     def mamba(
         self,
@@ -169,7 +174,17 @@ class GpuKernels(Kernels[Matrices, Matrices]):
         layout: StateLayout,
         weights: MambaWeights,
     ) -> Tensor:
-        return recurrent.mix(cbxz, dt, cache.pages, batch, layout, weights)
+        recur = partial(recurrent.mix, pages=cache.pages, layout=layout, weights=weights)
+        return self._mix(recur, batch, layout.value_width, cbxz, dt)
+
+    def _mix(self, mixer: graphs.Mixer, batch: Batch, width: int, *inputs: Tensor) -> Tensor:
+        """All that reads a batch's sequences goes through here, where a capture can be cut."""
+        out = inputs[0].new_empty(len(inputs[0]), width)
+        if self._recorder is None:
+            mixer(batch, out, *inputs)
+        else:
+            self._recorder.mix(mixer, batch, out, *inputs)
+        return out
 
     def route(
         self,
@@ -216,3 +231,11 @@ class GpuKernels(Kernels[Matrices, Matrices]):
 
     def capture(self, run: Callable[[], Output]) -> Callable[[], Output]:
         return run if self._recorder is None else self._recorder.capture(run)
+
+    def piecewise_bucket(self, tokens: int) -> int | None:
+        return graphs.piecewise_bucket(tokens)
+
+    def capture_piecewise(self, forward: Forward, batches: Sequence[Batch]) -> Forward:
+        if self._recorder is None:
+            return forward
+        return self._recorder.capture_piecewise(forward, batches)

@@ -203,14 +203,15 @@ def _gated_norm(
 
 
 def mix(
+    batch: Batch,
+    out: Tensor,
     qkvz: Tensor,
     ba: Tensor,
     pages: Tensor,
-    batch: Batch,
     layout: StateLayout,
     weights: DeltaWeights | MambaWeights,
-) -> Tensor:
-    """``gated_delta`` or ``mamba``."""
+) -> None:
+    """``gated_delta`` or ``mamba``, into ``out``."""
     conv_bias = skip = norm = None
     if isinstance(weights, MambaWeights):
         conv_bias, skip, eps = weights.conv_bias, weights.skip, 0.0
@@ -247,9 +248,8 @@ def mix(
         heads.group_size, heads.group_offset, padded_key, strip,
         num_warps=max(padded_key // 128, 1),
     )  # fmt: skip
-    out, count = qkvz.new_empty(y.shape), tokens * heads.num_heads
+    count = tokens * heads.num_heads
     _gated_norm[(ceil_div(count, _NORM_HEADS),)](
         out, y, qkvz, norm, eps, count,
         heads.num_heads, layout.channels, layout.value_dim, padded_value, _NORM_HEADS,
     )  # fmt: skip
-    return out

@@ -6,13 +6,30 @@
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import AllgatherOptions, Store
 
-__all__ = ["ALL_GATHER_INTO_TENSOR", "AllgatherOptions", "Store", "gloo_options", "nccl_options"]
+__all__ = [
+    "ALL_GATHER_INTO_TENSOR",
+    "AllgatherOptions",
+    "Store",
+    "gloo_options",
+    "nccl_options",
+    "unowned",
+]
 
 #: The method of a process group's back end that gathers into one flat tensor.
 ALL_GATHER_INTO_TENSOR = "_allgather_base"
+
+
+def unowned(x: torch.Tensor) -> torch.Tensor:
+    """A tensor at the address of ``x`` that does not keep the allocator from reusing it."""
+    storage = x.untyped_storage()
+    alias = torch._C._construct_storage_from_data_pointer(
+        storage.data_ptr(), x.device, storage.nbytes()
+    )
+    return x.new_empty(0).set_(alias, x.storage_offset(), x.shape, x.stride())
 
 
 def gloo_options(device: Any, timeout: timedelta) -> Any:

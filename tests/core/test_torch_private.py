@@ -38,6 +38,14 @@ def test_a_back_end_still_gathers_into_one_tensor():
     assert gathered.tolist() == [0, 1, 2]
 
 
+def test_an_unowned_tensor_shares_an_address_and_no_storage():
+    x = torch.arange(12, dtype=torch.bfloat16).view(3, 4)
+    alias = torch_private.unowned(x[1:, ::2])
+    x += 1
+    assert alias.tolist() == [[5, 7], [9, 11]]
+    assert alias.untyped_storage() is not x.untyped_storage()
+
+
 def test_torch_still_calls_a_store_that_is_written_in_python():
     class Recorder(torch_private.Store):
         def set(self, key, value):

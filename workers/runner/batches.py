@@ -20,8 +20,11 @@ _ALIGNMENT = 4
 
 
 def _spans(tokens: int, sequences: int, groups: int) -> list[slice]:
-    """Where the token codes and then ``Batch``'s fields lie. One copy uploads them all."""
-    sizes = [tokens, tokens, tokens, sequences + 1, sequences, sequences] + [tokens] * groups
+    """Where the token codes and then ``Batch``'s fields lie. One copy uploads them all.
+
+    The sequences' fields come last, so that a piecewise capture finds the others in one place.
+    """
+    sizes = [tokens] * (3 + groups) + [sequences + 1, sequences, sequences]
     starts = accumulate((-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0)
     return [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
 
@@ -62,36 +65,46 @@ class BatchBuilder:
         """A batch of one-token rows, padded to ``size``. Each size always gets the same tensors."""
         if size not in self._decode_views:
             self._decode_views[size] = self._views(size, size, ())
-        slots, positions, tokens = rows.slots, rows.starts, rows.tokens
-        if size > rows.count:
-            padded = np.zeros((3, size), np.int64)
-            padded[0] = self._slots.padding
-            padded[:, : rows.count] = slots, positions, tokens
-            slots, positions, tokens = padded
+        slots, positions, tokens = self._padded(rows.slots, rows.starts, rows.tokens, size)
         views = self._decode_views[size]
         self._write_sequences(views, np.arange(1, size + 1), positions + 1, slots)
         return self._write_tokens(views, slots, positions, tokens)
 
-    def mixed(self, rows: ScheduledBatch) -> tuple[list[Batch], Ints]:
-        """A batch of any rows, and where in it each row's tokens stop."""
+    def mixed(self, rows: ScheduledBatch, size: int = 0) -> tuple[list[Batch], Ints]:
+        """A batch of any rows, and where in it each row's tokens stop.
+
+        Tokens of no sequence pad it to ``size``. Each size always gets the same ``[tokens]``
+        tensors.
+        """
+        size = size or len(rows.tokens)
         order = np.argsort(rows.counts > 1, kind="stable")
         counts, ends, slots = rows.counts[order], rows.ends[order], rows.slots[order]
         stops = counts.cumsum()
         num_decodes = int((counts == 1).sum())
         chunks = zip(counts[num_decodes:].tolist(), ends[num_decodes:].tolist(), strict=True)
-        views = self._views(len(rows.tokens), rows.count, tuple(chunks))
+        views = self._views(size, rows.count, tuple(chunks))
         self._write_sequences(views, stops, ends, slots)
 
         from_stop = np.arange(len(rows.tokens)) - stops.repeat(counts)
         tokens = rows.tokens[rows.stops[order].repeat(counts) + from_stop]
         positions = ends.repeat(counts) + from_stop
-        batch = self._write_tokens(views, slots.repeat(counts), positions, tokens)
-        return batch, stops[order.argsort()]
+        padded = self._padded(slots.repeat(counts), positions, tokens, size)
+        return self._write_tokens(views, *padded), stops[order.argsort()]
+
+    def _padded(
+        self, slots: Ints, positions: Ints, tokens: Ints, size: int
+    ) -> tuple[Ints, Ints, Ints]:
+        if size == len(tokens):
+            return slots, positions, tokens
+        padded = np.zeros((3, size), np.int64)
+        padded[0] = self._slots.padding
+        padded[:, : len(tokens)] = slots, positions, tokens
+        return padded[0], padded[1], padded[2]
 
     def _views(self, tokens: int, sequences: int, chunks: tuple[tuple[int, int], ...]) -> _Views:
         tables = self._slots.device_tables
         spans = _spans(tokens, sequences, len(tables))
-        codes, rope_rows, adapter_ids, query_starts, seq_lens, table_rows, *by_group = (
+        codes, rope_rows, adapter_ids, *by_group, query_starts, seq_lens, table_rows = (
             self._buffer[span] for span in spans
         )
         batches = [
@@ -113,7 +126,7 @@ class BatchBuilder:
 
     @staticmethod
     def _write_sequences(views: _Views, stops: Ints, lengths: Ints, slots: Ints) -> None:
-        query_starts, seq_lens, table_rows = views.host[3:6]
+        query_starts, seq_lens, table_rows = views.host[-3:]
         query_starts[0] = 0
         query_starts[1:] = stops
         seq_lens[:] = lengths
@@ -128,7 +141,7 @@ class BatchBuilder:
         codes[:] = np.where(tokens == LAST_SAMPLED, slots + self._vocab_size, tokens)
         rope_rows[:] = positions + state.rope_offsets[slots]
         columns, offsets = np.divmod(positions, BLOCK_SIZE)
-        for group, cache_slots in enumerate(views.host[6:]):
+        for group, cache_slots in enumerate(views.host[3:-3]):
             cache_slots[:] = state.tables[group, slots, columns] * BLOCK_SIZE + offsets
         adapter_ids[:] = state.adapter_ids[slots]
         if self._buffer.is_cuda:

@@ -197,8 +197,8 @@ class Runner:
         if self._gpu:
             self._gpu.reserve_workspace()  # a capture empties torch's cache
         # The output head is outside the graph, and may have a variant for each size.
-        sizes = [min(size, self._graph_runner.max_rows) for size in self._graph_runner.buckets]
-        self._run_dummy_steps("warming up", map(self._dummy_run.decodes, sizes))
+        sizes = {min(size, self._graph_runner.max_rows) for size in self._graph_runner.buckets}
+        self._run_dummy_steps("warming up", map(self._dummy_run.decodes, sorted(sizes)))
 
     def reserve_workspace(self, stage: str = "warming up") -> None:
         """The least that keeps a GPU within its limit: one dummy step. A CPU needs nothing."""
@@ -212,7 +212,7 @@ class Runner:
         return self._graph_runner.missing
 
     def capture(self, size: int) -> None:
-        """Capture one graph. No step may be in flight, and no request's state is touched."""
+        """Capture one bucket. No step may be in flight, and no request's state is touched."""
         self._collectively(self._graph_runner.capture, size)
         if self._gpu:
             self._gpu.reserve_workspace()  # a capture empties torch's cache
