@@ -6,8 +6,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardwell.kernels.gpu.card import ceil_div
-
 PARTS = tl.constexpr(64)  # the most for one row
 BLOCK = tl.constexpr(512)
 _FAR = tl.constexpr(1 << 30)
@@ -89,14 +87,16 @@ def best_tokens(logits: Tensor, width: int, first_id: int) -> Tensor:
 @triton.jit
 def _flag_rows(flags, x, stride, width, SPAN: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
-    column = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
-    values = tl.load(x + row * stride + column, column < width, 0.0).to(tl.float32)
-    # Programs of one row may race, but they all write the same value.
-    tl.store(flags + row, 0, tl.min((tl.abs(values) < float("inf")).to(tl.int32)) == 0)
+    finite = tl.full([SPAN], 1, tl.int32)
+    for start in range(0, width, SPAN):
+        column = start + tl.arange(0, SPAN)
+        values = tl.load(x + row * stride + column, column < width, 0.0).to(tl.float32)
+        finite &= (tl.abs(values) < float("inf")).to(tl.int32)
+    tl.store(flags + row, tl.min(finite))
 
 
 def finite_rows(x: Tensor) -> Tensor:
     rows, width = x.shape
-    flags = x.new_ones(rows, dtype=torch.int32)
-    _flag_rows[rows, ceil_div(width, 4096)](flags, x, x.stride(0), width, 4096)
+    flags = x.new_empty(rows, dtype=torch.int32)
+    _flag_rows[(rows,)](flags, x, x.stride(0), width, 4096)
     return flags

@@ -6,7 +6,6 @@ planned for a step has to do.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import fields
 
 import torch
 import torch.nn.functional as F
@@ -274,8 +273,7 @@ class PlainKernels:
 
     def sample(self, logits: Tensor, rows: SamplingRows) -> Tensor:
         def compute(part: slice) -> Tensor:
-            settings = SamplingRows(*(getattr(rows, field.name)[part] for field in fields(rows)))
-            return self._reference.sample(logits[part], settings)
+            return self._reference.sample(logits[part], rows[part])
 
         return _by_rows(logits, logits.new_empty(len(logits), dtype=torch.int32), compute, cost=4)
 

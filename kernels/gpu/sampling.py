@@ -5,7 +5,8 @@ Top-k and top-p each keep the tokens within some gap of the best logit: the leas
 k tokens, or p of the mass. A gap is a non-negative float, so its bits order like an integer, and
 each round of a search fixes four of them by weighing the row against 16 candidates at once.
 A round is a launch, in which the parts of a row run side by side; rows without the filter leave
-at once. Rounds write to places of their own and sum in a fixed order, so nothing races.
+at once, and a search that no row needs is not launched. Rounds write to places of their own and
+sum in a fixed order, so nothing races.
 """
 
 import torch
@@ -173,7 +174,8 @@ def sample(logits: Tensor, rows: SamplingRows) -> Tensor:
     prefixes = places.new_empty(count, turns)
     shared = sums, prefixes, logits, peaks, places, rows.temperature, rows.top_k, rows.top_p
     for turn in range(turns):
-        _search[grid](*shared, logits.stride(0), width, turn)
+        if rows.any_top_k if turn < _ROUNDS.value else rows.any_top_p:
+            _search[grid](*shared, logits.stride(0), width, turn)
     winners, winner_places = torch.empty_like(peaks), torch.empty_like(places)
     _draw[grid](winners, winner_places, *shared, rows.min_p, rows.keys, logits.stride(0), width)
     tokens = places.new_empty(count)

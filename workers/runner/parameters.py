@@ -1,6 +1,7 @@
 """Each slot's sampling parameters, as arrays that a whole batch can index at once."""
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from shardwell.core.protocol import NewRequest
@@ -98,12 +99,21 @@ class Parameters:
         return bool((plain | ~draws.wanted).all())
 
     def sampling_rows(self, draws: SampleIndices, transfers: Transfers) -> SamplingRows:
-        slots, upload = draws.slots, transfers.upload
-        temperature, top_p, min_p = self._filters[:, slots]
+        slots, count = draws.slots, len(draws)
+        filters, top_k = self._filters[:, slots], self._top_k[slots]
+        filters[0] *= draws.wanted
+        keys = random_keys(self._seeds[slots], draws.positions)
+        # One copy takes them all. The keys are first, where they are aligned.
+        words = [keys.view(np.int32), top_k, filters.ravel().view(np.int32)]
+        packed = transfers.upload(np.concatenate(words))
+        temperature, top_p, min_p = packed[3 * count :].view(torch.float32).view(3, count)
+        random = filters[0] > 0
         return SamplingRows(
-            temperature=upload(temperature * draws.wanted),
-            top_k=upload(self._top_k[slots]),
-            top_p=upload(top_p),
-            min_p=upload(min_p),
-            keys=upload(random_keys(self._seeds[slots], draws.positions)),
+            temperature=temperature,
+            top_k=packed[2 * count : 3 * count],
+            top_p=top_p,
+            min_p=min_p,
+            keys=packed[: 2 * count].view(torch.int64),
+            any_top_k=bool(top_k[random].any()),
+            any_top_p=bool((filters[1, random] < 1).any()),
         )

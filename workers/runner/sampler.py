@@ -88,7 +88,11 @@ class Sampler:
                 added = self.parameters.added_cells(draws.slots[part]) % vocabulary.size
                 width = max(vocabulary.width, int(added.max(initial=0)) + 1)
                 drawn.maxima.append(self._kernels.best_tokens(logits, width, 0))
-                drawn.tokens[part] = self._choose(logits, draws[part], masks, drawn.scores)
+                tokens = self._choose(logits, draws[part], masks, drawn.scores)
+                if len(parts) == 1:
+                    drawn.tokens = tokens
+                else:
+                    drawn.tokens[part] = tokens
         self._group_ref.group.broadcast(drawn.tokens)
         return drawn
 
