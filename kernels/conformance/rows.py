@@ -127,7 +127,8 @@ def _sampling_rows(trial: Trial, settings: list[Setting]) -> SamplingRows:
     device = trial.kernels.device
     temperature, top_k, top_p, min_p = torch.tensor(settings, device=device).T.contiguous()
     keys = trial.integers(2**62, len(settings), dtype=torch.int64) * 4 + 1  # negative ones too
-    return SamplingRows(temperature, top_k.int(), top_p, min_p, keys.to(device))
+    in_use = any(t and k for t, k, _, _ in settings), any(t and p < 1 for t, _, p, _ in settings)
+    return SamplingRows(temperature, top_k.int(), top_p, min_p, keys.to(device), *in_use)
 
 
 def _same_draws(trial: Trial, logits: Tensor, settings: list[Setting]) -> None:
@@ -139,6 +140,12 @@ def sample(trial: Trial, rows: int, width: int) -> None:
     logits = trial.normal(rows, width) * 3
     logits[:, ::7] = -torch.inf
     _same_draws(trial, logits, list(islice(cycle(_SETTINGS), rows)))
+
+
+def _sample_fewer_filters(trial: Trial, width: int) -> None:
+    """Batches that need one search or none. A greedy row's filters do not count."""
+    for setting in (0.9, 0, 1.0, 0.0), (5.0, 3, 1.0, 0.0), (5.0, 0, 0.05, 0.0):
+        _same_draws(trial, trial.normal(2, width) * 3, [setting, (0.0, 5, 0.5, 0.0)])
 
 
 def _sample_ties(trial: Trial, repeats: int) -> None:
@@ -180,6 +187,7 @@ def checks(tiny: bool) -> dict[str, Check]:
         "best_tokens": partial(best_tokens, width=vocabulary),
         "sample": partial(sample, rows=8 if tiny else 64, width=301 if tiny else vocabulary),
         "sample, one row": partial(sample, rows=1, width=vocabulary),
+        "sample, fewer filters": partial(_sample_fewer_filters, width=301 if tiny else vocabulary),
         "sample, ties": partial(_sample_ties, repeats=3 if tiny else 100),
         "sample, NaN": partial(_sample_broken, width=301 if tiny else vocabulary),
     }

@@ -53,7 +53,7 @@ def test_cases_can_be_listed_and_chosen():
     done = shardwell(
         "gpu-check", "--tiny", "--list", "--only", "kernels", "--case", "sample,", "route"
     )
-    names = "sample, one row", "sample, ties", "sample, NaN", "route"
+    names = "sample, one row", "sample, fewer filters", "sample, ties", "sample, NaN", "route"
     assert done.stdout.splitlines() == [f"kernels: {name}" for name in names]
 
 

@@ -25,6 +25,7 @@ def child():
         "memory_is_dirty_and_finite",
         "freed_memory_poisons_the_context",
         "graphs_share_a_pool_but_never_a_dead_one",
+        "pieces_reuse_their_memory_and_die_together",
         "a_step_keeps_its_pinned_memory_until_it_is_read",
         "a_wait_in_a_capture_is_a_capture_error",  # last, because torch does not recover from it
     ],

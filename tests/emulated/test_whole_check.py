@@ -29,6 +29,8 @@ def test_it_passes_on_two_cards():
     models = "int4", "FP8", "LoRA", "Gemma 4", "Qwen3.5", "Nemotron-H", "DeepSeek", "gpt-oss"
     for name in "with graphs", *(f"{each} with graphs" for each in models):
         assert details[name].startswith("bfloat16, logprobs within")
+    assert details["piecewise against eager"].startswith("bfloat16, logprobs within")
+    assert "without graphs" in details["a mixed step"]
     assert "illegal memory access" in details["recovery from a poisoned context"]
     assert "Plain torch" not in done.stdout
     assert "% of the" in details["linear, int4: 1 rows"]

@@ -20,6 +20,13 @@ def test_buckets_are_few_and_waste_little():
     assert kernels.bucket(graphs.LARGEST_BUCKET + 1) is None
 
 
+def test_piecewise_buckets_are_fewer_and_pad_by_less_than_a_tile():
+    sizes = {tokens: graphs.piecewise_bucket(tokens) for tokens in range(2, 513)}
+    assert all(tokens <= size < tokens + 64 for tokens, size in sizes.items())
+    assert all(sizes[size] == size for size in sizes.values())
+    assert len(set(sizes.values())) == 10 and graphs.piecewise_bucket(513) is None
+
+
 def test_without_a_card_a_pass_runs_as_it_is():
     run = mock.Mock()
     assert GpuKernels(torch.float16, "cpu").capture(run) is run

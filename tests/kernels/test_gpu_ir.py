@@ -1,6 +1,6 @@
 """The GPU kernels as compiled, against the reference in bfloat16, with bounds and race checks.
 
-Programs that store the same value to one address, as in ``finite_rows``, do not race.
+Programs that store the same value to one address do not race.
 """
 
 from importlib.util import find_spec

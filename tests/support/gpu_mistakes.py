@@ -7,6 +7,7 @@ import threading
 import time
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -77,6 +78,32 @@ def graphs_share_a_pool_but_never_a_dead_one():
     assert recorder.capture(gc.isenabled)() is False
     replays.clear()
     assert recorder.capture(x.neg).graph.pool() != pool
+
+
+def pieces_reuse_their_memory_and_die_together():
+    recorder, x = graphs.Recorder(), torch.ones(4, 1 << 18, device="cuda")
+
+    def add_tokens(batch, out, y):
+        torch.add(y, len(y), out=out)
+
+    def forward(batches):
+        y = x
+        for _ in range(16):
+            recorder.mix(add_tokens, batches[1], out := torch.empty_like(y), y * 1)
+            y = out * 1
+        return y
+
+    def batches(decodes, chunk):
+        return [SimpleNamespace(num_decodes=decodes, chunks=((chunk, chunk),)) for _ in range(2)]
+
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    replay = recorder.capture_piecewise(forward, batches(0, 0))
+    assert torch.cuda.memory_reserved() - before < 8 * x.nbytes  # and not two for each layer
+    assert replay(batches(1, 2))[:3].unique().tolist() == [1 + 16 * 3]
+    assert replay(batches(0, 4)).unique().tolist() == [1 + 16 * 4]
+    del replay  # NCCL's abort would wait for any that is left
+    assert not recorder._live
 
 
 def a_step_keeps_its_pinned_memory_until_it_is_read():

@@ -3,17 +3,21 @@
 import gc
 import json
 import os
+import threading
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pynvml
 import pytest
 import torch
 
 from shardwell.cluster.engine.local import LocalEngine
+from shardwell.cluster.gpu_check.sections.engine import _forbid_sync
 from shardwell.core.errors import ConfigError
+from shardwell.workers.channel import StepChannel
 from shardwell.workers.kernel_check import KernelCheck, check
-from tests.support.engines import prompt_of, request
+from tests.support.engines import local_engine, prompt_of, request
 
 
 def failed_kernels(config):
@@ -73,3 +77,51 @@ def blocks_and_peaks(config, world_size, alone, crowd, sampling):
         pids = (engine.executor.workers[rank].identity.pid for rank in range(world_size))
         peaks = [max(row.peak for row in ledger if row.pid == pid) for pid in pids]
         return engine.scheduler.config.num_blocks, peaks
+
+
+class _Alternating:
+    """A grammar of even and odd ids in turn, so that each mask needs the token before it."""
+
+    error, _odd = None, False
+
+    def mask(self):
+        return (b"\xaa" if self._odd else b"\x55") * 32
+
+    def advance(self, token):
+        self._odd = token % 2 == 0
+        return False
+
+
+def steps_held_until_the_next_is_queued(folder, steps):
+    """The tokens under a grammar, and whether each step was released and did not time out.
+
+    The device starts no step until the host has queued all of it, and the next one's pass too.
+    """
+    from vgpu import device
+
+    patience_s, gates, released = 20, [], []
+    limits = {"max_model_len": 16, "max_num_seqs": 1, "max_num_batched_tokens": 2}
+    with local_engine(folder, device="cuda", kv_cache_memory_bytes=1 << 20, **limits) as engine:
+        _forbid_sync(runner := engine.runner)
+        launch = runner.launch
+
+        def held(step, late_masks):
+            def after_the_pass():
+                gates[-2].set()
+                return late_masks()
+
+            gates.append(gate := threading.Event())
+            device.submit("a gate", lambda: released.append(gate.wait(patience_s)))
+            pending = launch(step, after_the_pass)
+            if len(gates) == steps:
+                gate.set()
+            return pending
+
+        def has_step(channel):  # a busy machine's driver may take more than the usual moment
+            return len(gates) < steps and bool(channel._readable.poll(1000 * patience_s))
+
+        runner.launch = held
+        with mock.patch.object(StepChannel, "_has_step", has_step):
+            completion = engine.submit(request(prompt_of(2), steps), _Alternating())
+            engine.generate()
+    return completion.tokens, released

@@ -8,6 +8,7 @@ import torch
 
 from shardwell.cluster.engine.local import LocalEngine
 from shardwell.cluster.engine.lookup import Speculation
+from shardwell.cluster.gpu_check.mixed_step import mixed_step
 from shardwell.cluster.gpu_check.rig import Cases, Rig
 from shardwell.cluster.gpu_check.sample_model import TOLERANCES, VOCABULARY, SampleModel, prompt
 from shardwell.cluster.protocol import Request
@@ -73,6 +74,7 @@ def cases(rig: Rig) -> Cases:
     if not rig.tiny:  # a tiny prompt is too short for its state to be saved
         found["states in the host store"] = partial(_stored_states, rig)
     return found | {
+        "piecewise against eager": partial(_piecewise, rig),
         "int4 with graphs": partial(_quantized, rig, "gptq"),
         "FP8 with graphs": partial(_quantized, rig, "fp8"),
         "Gemma 4 with graphs": lambda: _parity(SampleModel(rig, "gemma4_text", **_TWO_HEAD_SIZES)),
@@ -102,6 +104,27 @@ def _parity(model: SampleModel, lora: bool = False, **fields: Any) -> str:
         replays = engine.runner.num_replays - before
     assert (replays == 0) == config.enforce_eager, f"{replays} steps replayed a graph"
     return f"{config.dtype}, {model.verify(completions, config.dtype)}"
+
+
+def _piecewise(rig: Rig) -> str:
+    """Two mixed steps that pad to one bucket, from its pieces and then without graphs."""
+    config = SampleModel(rig).config()
+    budget, found = config.max_num_batched_tokens, []
+    with LocalEngine(config) as engine:
+        runner = engine.runner
+        for replays in 1, 0:
+            logprobs = []
+            for decodes, chunk in (3, budget - 4), (1, budget // 2 + 1):
+                step = mixed_step(runner, decodes, budget // 4, chunk, Sampling(logprobs=0))
+                before, result = runner.num_replays, runner.launch(step).result()
+                assert runner.num_replays - before == replays, "a step took the other path"
+                assert not result.non_finite, "a step's results are not finite"
+                logprobs += [result.logprobs[row].logprob for row in range(len(step.slots))]
+            found.append(torch.tensor(logprobs))
+            runner.fall_back({"graphs"})
+    error, tolerance = float((found[0] - found[1]).abs().max()), TOLERANCES[config.dtype]
+    assert error <= tolerance, f"logprobs differ by {error:.3g}, beyond {tolerance}"
+    return f"{config.dtype}, logprobs within {error:.1e} of each other"
 
 
 def _forbid_sync(runner: Runner) -> None:

@@ -12,6 +12,7 @@ from shardwell.cluster.engine.local import LocalEngine
 from shardwell.cluster.gpu_check.findings import Finding
 from shardwell.cluster.gpu_check.limits import measure_limits
 from shardwell.cluster.gpu_check.llama import llama_config
+from shardwell.cluster.gpu_check.mixed_step import mixed_step
 from shardwell.cluster.gpu_check.rig import Cases, Rig
 from shardwell.cluster.protocol import Request
 from shardwell.core import nvml
@@ -20,6 +21,7 @@ from shardwell.kernels.shapes import BLOCK_SIZE
 from shardwell.workers import memory
 from shardwell.workers.config import RunnerConfig
 from shardwell.workers.memory import GIB
+from shardwell.workers.runner import Runner
 
 _NEEDED_BYTES = 20 * GIB
 _FAST_FLOPS = 150e12  # a slower card, such as an A10, has time for only one wave of requests
@@ -68,6 +70,7 @@ def _run(rig: Rig) -> Iterator[Finding]:
         yield rig.scored(f"prefill of {sizes.long:,}", share, "% of FLOP/s", 65, detail)
         if rig.device == "cuda":
             yield _memory(config, engine.scheduler.config.cache_tokens + BLOCK_SIZE)
+            yield _mixed(rig, engine.runner, sizes.short)
     del engine
     rig.release()
     with _start(
@@ -75,6 +78,21 @@ def _run(rig: Rig) -> Iterator[Finding]:
     ) as engine:
         rate = _one_stream(rig, engine, sizes.short)
     yield rig.scored("one stream, int4", rate / dense, "x bfloat16", 1.8, f"{rate:.0f} tokens/s")
+
+
+def _mixed(rig: Rig, runner: Runner, context: int) -> Finding:
+    """A step from piecewise graphs and without. It takes over the runner's slots, so it is last."""
+    decodes, chunk, repeats = (1, 4, 1) if rig.tiny else (64, 200, 20)
+    step = mixed_step(runner, decodes, context, chunk, Sampling())
+
+    def milliseconds() -> float:
+        runner.launch(step).result()
+        return 1000 * rig.seconds(lambda: runner.launch(step).result(), repeats)
+
+    piecewise = milliseconds()
+    runner.fall_back({"graphs"})
+    detail = f"{decodes} decodes and a chunk of {chunk}; {milliseconds():.1f} ms without graphs"
+    return Finding("a mixed step", "ok", detail, piecewise, "ms")
 
 
 def _memory(config: RunnerConfig, cache_tokens: int) -> Finding:

@@ -11,6 +11,7 @@ import os
 import threading
 import traceback
 from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,22 @@ _DEFECTS = json.loads(os.environ.get("VGPU_DEFECTS", "{}"))
 counts = Counter()
 _kernels = {}
 _numbers = itertools.count(1)
+_listings = []
+
+
+@contextmanager
+def listing_launches():
+    """The names of what the host launches meanwhile: kernels, and "graph" for each replay."""
+    _listings.append(names := [])
+    try:
+        yield names
+    finally:
+        _listings.pop()
+
+
+def note_launch(name):
+    for names in _listings:
+        names.append(name)
 
 
 def require_mapped(pointer):

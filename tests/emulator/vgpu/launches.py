@@ -88,6 +88,7 @@ def _pointer(value):
 def _launch(function, *args, grid, warmup, **kwargs):
     if not callable(grid) and max(grid[1:], default=0) > 65535:
         raise RuntimeError("Triton Error [CUDA]: invalid argument")
+    device.note_launch(function.__name__)
     if DRY:  # a Triton kernel allocates nothing
         return
     args, kwargs = device.map_leaves(_pointer, (args, kwargs))

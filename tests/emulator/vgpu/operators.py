@@ -99,6 +99,7 @@ def _emulate(name):
             inputs, options = map_leaves(_thaw, frozen)
             _store(outputs, twin(*inputs, **options))
 
+        device.note_launch(name)
         if error := device.submit(name, run):
             raise torch.AcceleratorError(f"CUDA error: {error}")
         return result
@@ -119,7 +120,18 @@ def _skip_stacking_weights():
     torch.cat = hollow
 
 
+def _note_replays():
+    replay = torch.cuda.CUDAGraph.replay
+
+    def noted(graph):
+        device.note_launch("graph")
+        replay(graph)
+
+    torch.cuda.CUDAGraph.replay = noted
+
+
 def attach():
+    _note_replays()
     if DRY:
         _skip_stacking_weights()
     with warnings.catch_warnings(action="ignore"):
