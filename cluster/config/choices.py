@@ -93,7 +93,7 @@ def choose(
         kv_cache_memory_bytes=settings.kv_cache_memory_bytes,
         kv_cache_dtype=_kv_cache_dtype(settings.kv_cache_dtype, dtype, notices),
         host_store_bytes=settings.host_store_bytes,
-        enforce_eager=settings.enforce_eager or not spec.generates,  # only decodes are captured
+        enforce_eager=settings.enforce_eager or not spec.generates,  # it would never decode
         dummy_weights=settings.load_format == "dummy",
         seed=settings.seed,
         rope_when_needed=_when_needed(settings, spec.rope, notices),
