@@ -9,8 +9,10 @@ from rich.console import Console
 
 from shardwell.cluster.config.files import load_settings
 from shardwell.cluster.config.flags import with_settings_flags
+from shardwell.cluster.placement import embedded
 from shardwell.cluster.routing.routes import STOPPED
 from shardwell.core.errors import DeploymentError
+from shardwell.core.process import large_imports
 
 if TYPE_CHECKING:
     from shardwell.cluster.client.deployment import Deployment
@@ -32,13 +34,15 @@ def serve(
 ) -> None:
     """Serve in the foreground. Ctrl-C or SIGTERM drains, then stops; a second one stops at once."""
     settings = load_settings(model, overrides)
-    from shardwell.cluster.client.deployment import Deployment
-    from shardwell.cluster.placement.connection import lease
+    starting = embedded.EmbeddedRay() if embedded.is_wanted(address) else None
+    with large_imports():  # while Ray starts
+        from shardwell.cluster.client.deployment import Deployment
+        from shardwell.cluster.placement.connection import lease
 
     for stop_signal in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop_signal, signal.default_int_handler)
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-    held = lease(address)
+    held = lease(address, starting)
     try:
         deployment = Deployment.create(settings, http=True)
         try:

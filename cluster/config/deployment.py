@@ -10,6 +10,7 @@ from typing import Any
 from shardwell.cluster.config import memory
 from shardwell.cluster.config.choices import choose, model_spec
 from shardwell.cluster.config.document import read_text
+from shardwell.cluster.config.environment import FORWARDED
 from shardwell.cluster.config.files import is_template_text
 from shardwell.cluster.config.fit_errors import cpu_problem, gpu_problem
 from shardwell.cluster.config.gpus import GpuSelection, select_gpus
@@ -23,19 +24,6 @@ from shardwell.workers.checkpoint.contents import tensor_names
 from shardwell.workers.checkpoint.source import Adapter, Source
 from shardwell.workers.config import Device, RunnerConfig
 from shardwell.workers.models.overrides import Overrides
-
-#: Variables of the caller that its remote actors need too.
-FORWARDED = (
-    "NCCL_",
-    "TORCH_NCCL_",
-    "GLOO_",
-    "TRITON_",
-    "HF_",
-    "HUGGING_FACE_",
-    "HUGGINGFACE_",
-    "MODELSCOPE_",
-    "SHARDWELL_CHECK_KERNELS",
-)
 
 
 @dataclass(frozen=True)

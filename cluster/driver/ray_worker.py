@@ -10,6 +10,7 @@ from ray.exceptions import RayError, RayTaskError
 from shardwell.cluster.engine.config import WatchdogLimits
 from shardwell.cluster.engine.waiting import wait_for
 from shardwell.cluster.engine.worker_handle import EXITED, WorkerHandle, WorkerMethod
+from shardwell.cluster.placement.fork_server import rank_options
 from shardwell.cluster.placement.hosts import on_node
 from shardwell.cluster.placement.members import Members, new_name, workers_of
 from shardwell.cluster.placement.supervised_actor import DiskFullError, FrozenError, SupervisedActor
@@ -30,7 +31,7 @@ _REACH_S = 6
 def start_worker(
     members: Members, replica: int, env: Mapping[str, str], options: dict[str, Any]
 ) -> SupervisedActor[Worker]:
-    name = new_name(workers_of(replica))
+    name, options = new_name(workers_of(replica)), options | rank_options()
     return members.start(name, Worker, options, partial(init_worker_process, env))
 
 

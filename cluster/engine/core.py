@@ -12,7 +12,7 @@ from shardwell.cluster.engine.config import Adapters, EngineConfig
 from shardwell.cluster.engine.executor import Executor, GroupFailure
 from shardwell.cluster.engine.incidents import IncidentLog
 from shardwell.cluster.engine.policy import StepTimeEstimator
-from shardwell.cluster.engine.probe import probes
+from shardwell.cluster.engine.probe import probe_budget, probes
 from shardwell.cluster.engine.recovery import Phase, RecoveryState, transition
 from shardwell.cluster.engine.recovery_policy import FaultHistory, RecoveryPolicy, Workload
 from shardwell.cluster.engine.request_server import RequestServer
@@ -266,9 +266,10 @@ class EngineCore:
         return ev.GroupFormed(new_shards, max_len, self.scheduler.config.max_len, time.time())
 
     async def _probe(self, thorough: bool) -> ev.Event:
+        runner = self.config.runner
         config = dataclasses.replace(
             self._scheduler_config(),
-            max_num_batched_tokens=self.scheduler.token_budget,
+            max_num_batched_tokens=probe_budget(self.scheduler.token_budget, runner.device),
             prefix_caching=False,
             speculation=None,
         )
@@ -279,7 +280,7 @@ class EngineCore:
             if not scheduler.sequences and not scheduler.in_flight:
                 idle.set()
 
-        steps, runner = self._start_steps(scheduler, collect), self.config.runner
+        steps = self._start_steps(scheduler, collect)
         requests = probes(config, runner.num_token_ids or runner.spec.vocab_size, thorough)
         for id, request in enumerate(requests if self.config.probe else ()):
             idle.clear()

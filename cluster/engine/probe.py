@@ -7,6 +7,15 @@ from shardwell.kernels.shapes import BLOCK_SIZE
 
 _SHORT = 8
 _OUTPUT = 2
+_CPU_STEP = 128
+
+
+def probe_budget(token_budget: int, device: str) -> int:
+    """The most tokens in a probe's step.
+
+    A CPU's kernels do not depend on a step's size, and a full one takes it seconds or minutes.
+    """
+    return min(token_budget, _CPU_STEP) if device == "cpu" else token_budget
 
 
 def probes(config: SchedulerConfig, num_token_ids: int, thorough: bool) -> list[Request]:

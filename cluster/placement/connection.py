@@ -19,7 +19,7 @@ import psutil
 import ray
 from ray.exceptions import AuthenticationError, RayError
 
-from shardwell.cluster.placement.embedded import FOLDER_PREFIX, TOKEN_FILE, EmbeddedRay
+from shardwell.cluster.placement.embedded import FOLDER_PREFIX, TOKEN_FILE, EmbeddedRay, is_wanted
 from shardwell.cluster.placement.lifetime import Lifetime
 from shardwell.cluster.placement.placement_groups import remove_orphans
 from shardwell.cluster.placement.ray_watch import RayWatch
@@ -155,9 +155,12 @@ class RayLease:
                     connection.close()
 
 
-def lease(address: str | None = None) -> RayLease:
-    """The caller's own Ray if it has one, else ``address``, ``RAY_ADDRESS`` or an embedded Ray."""
-    return _acquire(address, default="local")
+def lease(address: str | None = None, starting: EmbeddedRay | None = None) -> RayLease:
+    """The caller's own Ray if it has one, else ``address``, ``RAY_ADDRESS`` or an embedded Ray.
+
+    ``starting`` is the embedded Ray, if the caller has launched that ahead of its imports.
+    """
+    return _acquire(address, "local", starting)
 
 
 def attach(address: str | None = None) -> RayLease:
@@ -179,7 +182,7 @@ def lease_lasting() -> RayLease:
         if _connection is not None:
             _connection.close()
         started = EmbeddedRay(lasting=True)
-        _connection = _Connection(started.address, started.token, held=started.lifetime)
+        _connection = _Connection(started.wait_ready(), started.token, held=started.lifetime)
         return RayLease(_connection)
 
 
@@ -220,7 +223,7 @@ def _sign(folder: Path, name: str) -> Path:
     return folder / f"deployment-{hashlib.sha256(name.encode()).hexdigest()[:16]}"
 
 
-def _acquire(address: str | None, default: str) -> RayLease:
+def _acquire(address: str | None, default: str, starting: EmbeddedRay | None = None) -> RayLease:
     global _connection
     with _lock:
         if _connection is not None and (_connection.watch.cause or not _connection.current):
@@ -230,12 +233,13 @@ def _acquire(address: str | None, default: str) -> RayLease:
             if address and address not in ("auto", "local"):
                 _require_same(address, _connection.address)
         elif not ray.is_initialized():
-            target = address or os.environ.get("RAY_ADDRESS") or default
-            if target == "local" and default == "local":
-                embedded = EmbeddedRay()
-                _connection = _Connection(embedded.address, embedded.token, embedded)
+            if default == "local" and is_wanted(address):
+                embedded, starting = starting or EmbeddedRay(), None
+                _connection = _Connection(embedded.wait_ready(), embedded.token, embedded)
             else:
-                _connection = _join(target)
+                _connection = _join(address or os.environ.get("RAY_ADDRESS") or default)
+        if starting:  # this process had a Ray after all
+            starting.stop()
         return RayLease(_connection)
 
 

@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 import shardwell
-from shardwell.cluster.config.deployment import FORWARDED
+from shardwell.cluster.config.environment import FORWARDED
 from shardwell.cluster.placement.lifetime import Lifetime
 from shardwell.core.disk import why_full
 from shardwell.core.errors import DeploymentError
@@ -33,7 +33,7 @@ _LONGEST_TEMP_ROOT = 15  # Ray's Unix sockets lie below it, and their paths end 
 
 
 class EmbeddedRay:
-    """A running embedded Ray. It ends with ``stop()`` or with this process, however that ends.
+    """It starts in the background. It ends with ``stop()`` or this process, however that ends.
 
     A ``lasting`` one ends as its ``lifetime`` says instead, which this process starts by holding.
     """
@@ -47,27 +47,28 @@ class EmbeddedRay:
         self.token = secrets.token_hex(32)
         self._head: subprocess.Popen[bytes] | None = None
         self._folder = Path(tempfile.mkdtemp(prefix=FOLDER_PREFIX, dir=root))  # mode 0700
+        self._log = self._folder / "head.log"
         self.lifetime = Lifetime(self._folder)
         try:
             if lasting:
                 self.lifetime.create()
                 self.lifetime.hold()
-            self.address = self._start()
+            self._start()
         except BaseException:
             self.stop()
             raise
 
-    def _start(self) -> str:
-        log = self._folder / "head.log"
+    def _start(self) -> None:
         module = "shardwell.cluster.placement.head"
         in_use = os.open(self._folder, os.O_RDONLY)
+        arguments = os.getpid(), in_use, self._folder
         try:
             fcntl.flock(in_use, fcntl.LOCK_EX)  # the head holds it from here on
             (self._folder / TOKEN_FILE).touch(0o600)
             (self._folder / TOKEN_FILE).write_text(self.token)
-            with log.open("wb") as errors:
+            with self._log.open("wb") as errors:
                 self._head = subprocess.Popen(
-                    [sys.executable, "-P", "-m", module, str(os.getpid()), str(self._folder)],
+                    [sys.executable, "-P", "-m", module, *map(str, arguments)],
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
                     stderr=errors,
@@ -78,7 +79,17 @@ class EmbeddedRay:
                 )
         finally:
             os.close(in_use)
-        assert self._head.stdout is not None
+
+    def wait_ready(self) -> str:
+        """Its address. Call it once. If that fails, the Ray has been stopped."""
+        try:
+            return self._read_address()
+        except BaseException:
+            self.stop()
+            raise
+
+    def _read_address(self) -> str:
+        assert self._head is not None and self._head.stdout is not None
         with self._head.stdout as answer:
             waiting = select.poll()
             waiting.register(answer, select.POLLIN)
@@ -86,7 +97,7 @@ class EmbeddedRay:
         if not address:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._head.wait(5)  # for its last words
-            last = "\n".join(log.read_text(errors="replace").splitlines()[-10:])
+            last = "\n".join(self._log.read_text(errors="replace").splitlines()[-10:])
             raise DeploymentError(
                 f"The embedded Ray did not start:\n{last or 'It gave no answer in time.'}"
             )
@@ -103,6 +114,11 @@ class EmbeddedRay:
                 self._head.wait()
         shutil.rmtree(self._folder, ignore_errors=True)
         self.lifetime.release()
+
+
+def is_wanted(address: str | None) -> bool:
+    """Whether a process that has no Ray yet, and is given this address, starts an embedded one."""
+    return (address or os.environ.get("RAY_ADDRESS") or "local") == "local"
 
 
 def _environment(folder: Path, lasting: bool) -> dict[str, str]:

@@ -3,13 +3,14 @@
 Ray has no public way to start without its dashboard, which queries cloud metadata addresses, or
 without its agents. The private hooks that do it are applied here, out of the caller's process.
 
-Usage: ``head OWNER_PID FOLDER``. It prints the address, then waits for SIGTERM or the owner's end;
-or, if the folder has a ``Lifetime``, for that to be over. The death of one of Ray's servers ends it
-too, after it has told its watchers why.
+Usage: ``head OWNER_PID LOCK_FD FOLDER``. It prints the address, then waits for SIGTERM or the
+owner's end; or, if the folder has a ``Lifetime``, for that to be over. The death of one of Ray's
+servers ends it too, after it has told its watchers why.
 """
 
 import contextlib
 import ctypes
+import http.client
 import os
 import selectors
 import shutil
@@ -18,11 +19,13 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Mapping
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from shardwell.cluster.placement import fork_server
 from shardwell.cluster.placement.embedded import EMBEDDED_LABEL, LOGICAL_CPUS
 from shardwell.cluster.placement.folder_keeper import FolderKeeper, FolderTakenError
 from shardwell.cluster.placement.lifetime import Lifetime
@@ -30,10 +33,13 @@ from shardwell.cluster.placement.ray_watch import Watchers
 from shardwell.core import ray_private
 from shardwell.core.disk import why_full
 from shardwell.core.machine import read_gpus
+from shardwell.core.process import large_imports
 
 _PR_SET_CHILD_SUBREAPER = 36
 _OBJECT_STORE_BYTES = 80 * 2**20  # Ray's minimum; tokens travel inline
 _OWNER_POLL_S = 0.2
+_REQUEST_S = 10
+_NO_RUNTIME_ENV = b"Shardwell's embedded Ray has no runtime_env. Call ray.init() before LLM(...)."
 _SERVERS = {"gcs_server": "GCS", "raylet": "raylet"}
 _FAREWELL_S = 3  # for the gateways to send each open stream its error
 _ENDED = "The embedded Ray has ended, and its deployments with it"
@@ -58,6 +64,7 @@ _RAY_CONFIG: dict[str, Any] = {
 def _start_ray(folder: str, agent_port: int) -> str:
     return ray_private.start_head(
         agent_port,
+        fork_server.launcher(folder),
         _RAY_CONFIG,
         node_ip_address="127.0.0.1",
         num_cpus=LOGICAL_CPUS,
@@ -71,16 +78,19 @@ def _start_ray(folder: str, agent_port: int) -> str:
     )
 
 
-def _refuse(agent: socket.socket) -> None:
-    """Fail a request for a ``runtime_env``. With no answer at all the raylet would exit."""
-    reason = b"Shardwell's embedded Ray has no runtime_env. Call ray.init() before LLM(...)."
-    with contextlib.suppress(OSError), agent.accept()[0] as peer:
-        peer.settimeout(_OWNER_POLL_S)
-        peer.sendall(
-            b"HTTP/1.1 501 Not Implemented\r\nContent-Length: %d\r\n\r\n%s" % (len(reason), reason)
-        )
-        while peer.recv(65536):
-            pass
+def _answer(agent: socket.socket) -> None:
+    """Grant the ``runtime_env`` that labels a rank, and fail any other.
+
+    With no answer at all the raylet would exit.
+    """
+    with contextlib.suppress(OSError), agent.accept()[0] as peer, peer.makefile("rb") as request:
+        peer.settimeout(_REQUEST_S)
+        request.readline()
+        body = request.read(int(http.client.parse_headers(request).get("Content-Length", 0)))
+        status, reply = b"200 OK", b""  # an empty message of Ray's means success
+        if fork_server.RANK_LABEL.encode() not in body:
+            status, reply = b"501 Not Implemented", _NO_RUNTIME_ENV
+        peer.sendall(b"HTTP/1.1 %s\r\nContent-Length: %d\r\n\r\n%s" % (status, len(reply), reply))
 
 
 def _kill_descendants() -> None:
@@ -139,18 +149,22 @@ def _keep(
     return None
 
 
-def main(owner: int, folder: str) -> None:
+def main(owner: int, lock: int, folder: str) -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    to_owner = os.dup(1)
+    os.dup2(2, 1)
+    with large_imports():
+        import_module("ray")
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        fork_server.start(folder, unwanted=[lock, to_owner])
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    answer = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
+    answer = os.fdopen(to_owner, "w")
     lifetime, selector = Lifetime(Path(folder)), selectors.DefaultSelector()
     watchers, fault = Watchers(Path(folder), selector), None
     try:
         agent = socket.create_server(("127.0.0.1", 0))
-        selector.register(agent, selectors.EVENT_READ, lambda: _refuse(agent))
+        selector.register(agent, selectors.EVENT_READ, lambda: _answer(agent))
         with answer:
             address = _start_ray(folder, agent.getsockname()[1])
             keeper = FolderKeeper(Path(folder), except_for=lifetime.markers)
@@ -170,4 +184,4 @@ def main(owner: int, folder: str) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2])
+    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])

@@ -6,10 +6,16 @@ what it needs, so a name that has moved breaks only its own use.
 
 import contextlib
 import importlib
+import os
 import runpy
-from collections.abc import Callable, Iterator, Mapping
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+#: What each of Ray's workers runs.
+WORKER_MODULE = "ray._private.workers.default_worker"
 
 # The raylet insists on a process for each agent. This one waits for the raylet's end.
 _NO_AGENT = '/bin/sh -c "read _"'
@@ -123,15 +129,19 @@ def init_without_side_effects() -> Iterator[None]:
         yield
 
 
-def start_head(agent_port: int, system_config: Mapping[str, Any], **options: Any) -> str:
+def start_head(
+    agent_port: int, launcher: Sequence[str], system_config: Mapping[str, Any], **options: Any
+) -> str:
     """Start a head node with no dashboard and no agents, and return its address.
 
     ``options`` are those of ``RayParams``. Requests for a ``runtime_env`` go to ``agent_port``.
+    ``launcher`` is the command that gets each worker's script and arguments.
     """
-    from ray._private import node, parameter
+    from ray._private import node, parameter, services
 
     params = parameter.RayParams(**options, _system_config=dict(system_config))
-    with bare_node(agent_port):
+    start_process = _with_launcher(services.start_ray_process, launcher)
+    with _patched((services, "start_ray_process", start_process)), bare_node(agent_port):
         # With spawn_reaper, the kernel kills Ray's servers if this process is killed.
         started = node.Node(params, head=True, shutdown_at_exit=False, spawn_reaper=True)
     return str(started.gcs_address)
@@ -140,12 +150,14 @@ def start_head(agent_port: int, system_config: Mapping[str, Any], **options: Any
 @contextlib.contextmanager
 def bare_node(agent_port: int) -> Iterator[None]:
     """A node that starts within this asks no cloud metadata service, and starts no agents."""
-    from ray._private import node, services
+    from ray._private import node, services, utils
     from ray._private.resource_and_label_spec import ResourceAndLabelSpec
 
     with _patched(
         (services, "start_ray_process", without_agents(services.start_ray_process, agent_port)),
         (node.Node, "start_api_server", lambda *args, **kwargs: None),
+        # It would spend a third of a second on importing what only the agents need.
+        (utils, "get_dashboard_dependency_error", lambda: ImportError("there are no agents")),
         # Looking for TPUs can query the cloud's metadata service too.
         (ResourceAndLabelSpec, "_get_current_node_accelerator", lambda *args: (None, 0)),
     ):
@@ -175,6 +187,36 @@ def without_agents(start_process: Callable[..., Any], agent_port: int) -> Callab
         return start_process(command, *args, **kwargs)
 
     return start
+
+
+def _with_launcher(
+    start_process: Callable[..., Any], launcher: Sequence[str]
+) -> Callable[..., Any]:
+    flag = "--python_worker_command="
+
+    def replaced(argument: str) -> str:
+        if not argument.startswith(flag):
+            return argument
+        # It begins with Python and Ray's own launcher.
+        _, flags = argument.split("default_worker.py", 1)
+        script = importlib.import_module(WORKER_MODULE).__file__
+        return flag + subprocess.list2cmdline([*launcher, str(script)]) + flags.removeprefix('"')
+
+    return lambda command, *args, **kwargs: start_process(
+        list(map(replaced, command)), *args, **kwargs
+    )
+
+
+def run_worker(command: Sequence[str]) -> None:
+    """Be the worker that a raylet would have started with this script and these arguments."""
+    sys.argv = list(command)
+    runpy.run_path(command[0], run_name="__main__")
+
+
+def set_title(title: str) -> None:
+    """What ``ps`` shows for this process."""
+    os.environ["SPT_NOENV"] = "1"  # or it overwrites /proc/self/environ
+    _native().setproctitle(title)
 
 
 def run_autoscaler_with_retries() -> None:

@@ -1,0 +1,102 @@
+"""Where the embedded Ray's workers come from, and what they have imported by then."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import ray
+
+from shardwell.cluster.placement import fork_server
+from shardwell.cluster.placement.connection import lease
+from tests.support.served import until
+
+HEAVY = {"torch", "triton", "numba", "transformers", "huggingface_hub", "fastapi"}
+PLAIN, RANK = "shardwell::fork-server", "shardwell::fork-server for ranks"
+
+
+def describe(**options):
+    """A new worker's account of itself."""
+
+    @ray.remote(num_cpus=0, max_calls=1, max_retries=0)
+    def account():
+        return {
+            "parent": " ".join(psutil.Process().parent().cmdline()).strip(),
+            "modules": set(sys.modules),
+            "env": dict(os.environ),
+            "leads_group": os.getpgid(0) == os.getpid(),
+            "oom_score": Path("/proc/self/oom_score_adj").read_text(),
+            "child_status": subprocess.call(["false"]),
+            "rank_options": fork_server.rank_options(),
+        }
+
+    return ray.get(account.options(**options).remote(), timeout=120)
+
+
+def forked_by(server, **options):
+    """On a busy machine, the first may not wait for the server's imports."""
+    return until(lambda: (found := describe(**options))["parent"] == server and found)
+
+
+def server_named(title):
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if " ".join(process.cmdline()).strip() == title:
+                return process
+
+
+class TestOnOneRay:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def plain(cls):
+        held = lease("local")
+        yield forked_by(PLAIN)
+        held.release()
+
+    def test_each_kind_of_worker_has_its_own_imports_done_and_no_others(self, plain):
+        ours = ["cluster.driver.actor", "cluster.gateway.actor", "workers.actor"]
+        assert plain["modules"] >= {f"shardwell.{name}" for name in ours}
+        assert plain["modules"] & HEAVY == set()
+        assert forked_by(RANK, **plain["rank_options"])["modules"] & HEAVY == {"torch"}
+
+    def test_without_a_server_a_worker_starts_by_itself_and_is_no_different(self, plain):
+        server_named(PLAIN).suspend()
+        started = describe()
+        server_named(PLAIN).kill()  # and the ranks' server with it
+        until(lambda: not server_named(RANK))
+        assert "raylet" in started["parent"]
+        assert "raylet" in describe(**plain["rank_options"])["parent"]
+        for fact in ("env", "leads_group", "oom_score", "child_status"):
+            assert plain[fact] == started[fact], fact
+
+
+def test_a_server_retires_when_what_it_imported_changes_or_a_thread_runs(tmp_path):
+    program = """
+import sys, threading, time
+from shardwell.cluster.placement.fork_server import obstacle
+file, since = sys.argv[1], float(sys.argv[2])
+print(obstacle([file], since + 60), obstacle([file], since - 60), sep="\\n")
+print(obstacle([file + "gone"], since + 60))
+threading.Thread(target=time.sleep, args=[60], daemon=True).start()
+print(obstacle([], since))
+"""
+    (module := tmp_path / "module.py").touch()
+    os.utime(module, (0, 0))  # as an installer may
+    command = [sys.executable, "-c", program, module, str(time.time())]
+    unchanged, changed, gone, threaded = subprocess.check_output(command, text=True).splitlines()
+    assert unchanged == "None" and "thread" in threaded
+    assert changed.endswith("module.py has changed") and gone.endswith("gone has changed")
+
+
+@pytest.mark.parametrize(
+    ("module", "later"),
+    [("cli.main", {"ray", "numpy", "aiohttp"}), ("placement.head", {"pydantic", "numpy"})],
+)
+def test_the_start_of_ray_waits_for_no_import_that_can_come_later(module, later):
+    program = f"import sys, shardwell.cluster.{module}; print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert (HEAVY | later).isdisjoint(imported)
