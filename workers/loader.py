@@ -30,6 +30,7 @@ from shardwell.workers.checkpoint.matrices import (
     to_weight,
     to_weights,
 )
+from shardwell.workers.checkpoint.read_ahead import ReadAhead
 from shardwell.workers.checkpoint.slices import EMBEDDING, HEAD, NOT_TEXT, text_name
 from shardwell.workers.checkpoint.source import fetch_weights
 from shardwell.workers.checkpoint.weights import StoredWeights, Weights
@@ -58,7 +59,7 @@ def load_model(
     if config.dummy_weights:
         weights = DummyWeights(config.seed, kernels.dtype, config.spec.quantization)
     else:
-        weights = open_weights(config, progress)
+        weights = open_weights(config, progress, (rank, world_size))
     return _Loader(config, rank, world_size, kernels, group_ref, progress, weights).model()
 
 
@@ -68,10 +69,14 @@ def load_pooling_head(config: RunnerConfig, progress: Progress) -> list[HeadLaye
     return read_head(spec.pooling, spec.vocab_size, spec.scales, source) if spec.pooling else []
 
 
-def open_weights(config: RunnerConfig, progress: Progress) -> StoredWeights:
+def open_weights(
+    config: RunnerConfig, progress: Progress, reader: tuple[int, int] | None = None
+) -> StoredWeights:
+    """``reader`` is the rank and world size of one that will read all that it asks for."""
     spec = config.spec
     folder, (whole,) = fetch_weights(config.source, progress), spec.shards(1)
-    weights = StoredWeights(folder, spec.quantization, partial(_own_name, spec))
+    read_ahead = ReadAhead(folder, *reader) if reader else None
+    weights = StoredWeights(folder, spec.quantization, partial(_own_name, spec), read_ahead)
     if spec.pooling:
         weights.drop(beside_the_decoder(spec.pooling, weights))
     for prefix, layer in spec.named_layers():

@@ -52,12 +52,14 @@ class MatrixReader:
             self._store.skip(f"{self.module}.{name}")
 
     def dense(self) -> Tensor:
-        return take(take(self.tensor("weight", self.shape), self.rows), self.columns, 1)
+        return self._own(self.tensor("weight", self.shape))
 
     def codes(self, name: str, dtype: str) -> Tensor:
         """The bits of a matrix that is stored one byte to a weight."""
-        stored = self.tensor(name, self.shape, dtype).view(torch.uint8)
-        return take(take(stored, self.rows), self.columns, 1)
+        return self._own(self.tensor(name, self.shape, dtype).view(torch.uint8))
+
+    def _own(self, stored: Tensor) -> Tensor:
+        return self._store.fetched(take(take(stored, self.rows), self.columns, 1))
 
     def scales(self, name: str, dtype: str | None = None) -> Tensor:
         """``[rows, groups]``, from a value for each tensor, row, group or block. E4M3 as bits."""
@@ -88,12 +90,13 @@ class MatrixReader:
         """
         packed = take(packed, rows)
         if self.quant.bits == 3:
-            return _three_bit_codes(packed, as_tensor(columns))
+            return _three_bit_codes(self._store.fetched(packed), as_tensor(columns))
         per_word = 8 * packed.element_size() // self.quant.bits
         if isinstance(columns, range):
             first = columns.start // per_word
             packed, before = packed[:, first : -(-columns.stop // per_word)], first * per_word
             columns = range(columns.start - before, columns.stop - before, columns.step)
+        packed = self._store.fetched(packed)
         codes = packed.clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8)
         if self.quant.bits == 4:
             wide = codes.short()
@@ -162,7 +165,8 @@ class MatrixReader:
         assert isinstance(self.columns, range)
         size, half = self.group_size, 1 << (self.quant.bits - 1)
         start, stop = self.columns.start // size * size, -(-self.columns.stop // size) * size
-        values = take(self.tensor("weight", self.shape), self.rows)[:, start:stop].float()
+        values = take(self.tensor("weight", self.shape), self.rows)[:, start:stop]
+        values = self._store.fetched(values).float()
         values = F.pad(values, (0, stop - start - values.shape[1])).unflatten(1, (-1, size))
         largest = values.abs().amax(2)
         scales = largest / _E4M3_MAX if self.quant.floating else (largest / (half - 1)).bfloat16()

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from shardwell.core.errors import CheckpointError
 from shardwell.workers.checkpoint.headers import Entry, check_not_pointer, read_header
+from shardwell.workers.checkpoint.read_ahead import ADVICE_BYTES, ReadAhead
 
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
 
@@ -39,7 +40,9 @@ class _Piece(NamedTuple):
 
 
 class TensorStore:
-    def __init__(self, files: Iterable[Path]) -> None:
+    def __init__(self, files: Iterable[Path], read_ahead: ReadAhead | None = None) -> None:
+        self._read_ahead = read_ahead
+        self._opened_bytes = 0
         self._tensors: dict[str, Entry | Tensor | _Piece] = {}
         self._used: set[str] = set()
         for path in files:
@@ -74,8 +77,17 @@ class TensorStore:
         if self.dtype(name) not in ((dtype,) if dtype else _FLOATS):
             problem = f"is {self.dtype(name)}, but the config implies {dtype or 'a plain float'}"
             raise self.error(name, problem)
+        whole = _open(stored)
+        if name not in self._used:
+            self._opened_bytes += whole.nbytes
         self._used.add(name)
-        return _open(stored)
+        return self.fetched(whole) if whole.nbytes <= ADVICE_BYTES else whole
+
+    def fetched(self, part: Tensor) -> Tensor:
+        """The same part of a view. All of it is about to be read, so the disk may begin."""
+        if self._read_ahead:
+            self._read_ahead.fetch(part, self._opened_bytes)
+        return part
 
     def rename(self, new_name: Callable[[str], str | None]) -> None:
         """Tensors for which it gives None are dropped."""

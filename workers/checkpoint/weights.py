@@ -11,6 +11,7 @@ from shardwell.workers.checkpoint.formats import FORMATS
 from shardwell.workers.checkpoint.layout import weight_files
 from shardwell.workers.checkpoint.matrices import StoredMatrix, take
 from shardwell.workers.checkpoint.quantization import QuantSpec
+from shardwell.workers.checkpoint.read_ahead import ReadAhead
 from shardwell.workers.checkpoint.reader import MatrixReader
 from shardwell.workers.checkpoint.slices import ExpertStack, WeightSlice, text_name
 from shardwell.workers.checkpoint.stacks import unstack
@@ -61,9 +62,11 @@ class StoredWeights(Weights):
         folder: Path,
         quant: QuantSpec | None,
         own_name: Callable[[str], str | None] = text_name,
+        read_ahead: ReadAhead | None = None,
     ) -> None:
         """``own_name`` gives the name that a tensor is asked for by, or None if it never is."""
-        self._store = TensorStore(weight_files(folder))
+        self._store = TensorStore(weight_files(folder), read_ahead)
+        self._read_ahead = read_ahead
         self._store.rename(own_name)
         self._quant = quant
 
@@ -81,7 +84,7 @@ class StoredWeights(Weights):
 
     def dense(self, cut: WeightSlice) -> Tensor:
         stored = self._store.view(f"{cut.module}.weight", cut.shape)
-        return take(take(stored, cut.rows), cut.columns, 1)
+        return self._store.fetched(take(take(stored, cut.rows), cut.columns, 1))
 
     def vector(self, name: str, *shape: int) -> Tensor:
         return self._store.view(name, shape)
@@ -109,3 +112,5 @@ class StoredWeights(Weights):
 
     def finish(self) -> None:
         self._store.check_all_used()
+        if self._read_ahead:
+            self._read_ahead.finish()
