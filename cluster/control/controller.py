@@ -2,23 +2,20 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
 import time
-from collections.abc import Awaitable, Callable, Mapping
-from typing import ParamSpec
-
-import ray
+from collections.abc import Mapping
 
 from shardwell.cluster.config.deployment import DeploymentConfig
+from shardwell.cluster.control.commands import OperatorCommands
 from shardwell.cluster.control.freeze_watch import Patience, keep_watched
 from shardwell.cluster.control.gateway_set import GatewaySet
 from shardwell.cluster.control.logs import LogLine, read_logs
-from shardwell.cluster.control.operations import Operation, OperationLog
+from shardwell.cluster.control.operations import OperationLog
 from shardwell.cluster.control.preflight import CHECKERS
 from shardwell.cluster.control.replica_set import ReplicaSet
 from shardwell.cluster.control.replica_supervisor import ControllerContext, ReplicaSupervisor
-from shardwell.cluster.control.state import ControllerState, Lifecycle, StateStore
+from shardwell.cluster.control.state import LIVE, ControllerState, Lifecycle, StateStore
 from shardwell.cluster.control.stats import DeploymentStats
 from shardwell.cluster.control.succession import (
     from_pieces,
@@ -26,7 +23,6 @@ from shardwell.cluster.control.succession import (
     restart_on_error,
     succession_incident,
 )
-from shardwell.cluster.driver.actor import Driver
 from shardwell.cluster.placement import placement_groups
 from shardwell.cluster.placement.devices import DeviceReservation
 from shardwell.cluster.placement.members import REPLICAS, Members
@@ -34,51 +30,17 @@ from shardwell.cluster.routing.routes import STOPPED, Route, Routes
 from shardwell.cluster.status import Process, State, Status
 from shardwell.core.errors import DeploymentError, ShardwellError
 from shardwell.core.process import Identity, init_process
-from shardwell.workers.checkpoint.source import (
-    Adapter,
-    check_adapter,
-    fetch_weights,
-    locate_adapter,
-)
 
-P = ParamSpec("P")
 log = logging.getLogger(__name__)
 
 _LONG_POLL_S = 30
 _REVIVE_EVERY_S = 30
 _UNSTORED_CHANGES = 10**9
 
-_OPERATIONS: dict[str, Callable[..., Awaitable[None]]] = {}
-_LIVE = (Lifecycle.RUNNING, Lifecycle.DRAINED)
 _STOPPING = (Lifecycle.STOPPING, Lifecycle.CLOSED)
 
 
-def _operation(method: Callable[P, Awaitable[None]]) -> Callable[P, Awaitable[str | None]]:
-    """Runs one at a time, and returns its error, which Ray would wrap in a traceback.
-
-    If the controller dies, its successor runs the method again, and the caller gets that outcome.
-    """
-    _OPERATIONS[method.__name__] = method
-
-    @functools.wraps(repeated(method))
-    async def run(*args: P.args, **kwargs: P.kwargs) -> str | None:
-        self, call_id = args[0], str(ray.get_runtime_context().get_task_id())
-        assert isinstance(self, Controller)
-        async with self._operating:
-            return await self._perform(Operation(call_id, method.__name__, args[1:]))
-
-    return run
-
-
-def _check_files(deployment_config: DeploymentConfig) -> None:
-    """If a folder has been overwritten since the start, no replica would come back."""
-    if deployment_config.runner.source.sample:
-        fetch_weights(deployment_config.runner.source, lambda *progress: None)
-    for adapter in deployment_config.adapters:
-        check_adapter(adapter, deployment_config.runner.spec)
-
-
-class Controller:
+class Controller(OperatorCommands):
     """Ray restarts it with its first arguments. What has happened since is in its stored state."""
 
     def __init__(self, http: bool, *config_pieces: bytes) -> None:
@@ -158,10 +120,6 @@ class Controller:
         self._store.save_soon()
 
     @property
-    def _supervisors(self) -> list[ReplicaSupervisor]:
-        return [supervisor for _, supervisor in sorted(self._replica_set.supervisors.items())]
-
-    @property
     def _out_of_service(self) -> bool:
         working = {supervisor.index for supervisor in self._supervisors if not supervisor.error}
         each_drained = bool(working and working <= self._replica_set.drained)
@@ -209,29 +167,6 @@ class Controller:
             log.warning("Resuming the command that was under way: %s", interrupted.method)
             await self._perform(interrupted)
 
-    async def _perform(self, operation: Operation) -> str | None:
-        """Returns its error. The caller holds ``_operating``."""
-        if self._operations.begin(operation):
-            failure = None
-            try:
-                await self._store.save()
-                if self._lifecycle is Lifecycle.ENDED:
-                    raise DeploymentError(self._error)
-                await _OPERATIONS[operation.method](self, *operation.args)
-            except ShardwellError as error:
-                failure = str(error)
-            except BaseException as error:
-                failure = f"The command failed: {error!r}"
-                if not isinstance(error, Exception):
-                    raise
-                log.exception("The command %s failed", operation.method)
-            finally:
-                self._operations.end(failure)
-                self._replica_set.waiting_for = None
-                self._changed()
-            await self._store.save()
-        return self._operations.outcomes[operation.id]
-
     async def _supervise(self) -> None:
         """Give up when no replica is left. While one is, try the failed ones again now and then."""
         revive_at = 0.0
@@ -247,7 +182,7 @@ class Controller:
                 raise DeploymentError(failed[0].error)
             if not failed or not revive_at:
                 revive_at = time.monotonic() + _REVIVE_EVERY_S if failed else 0
-            elif time.monotonic() > revive_at and self._lifecycle in _LIVE:
+            elif time.monotonic() > revive_at and self._lifecycle in LIVE:
                 revive_at = 0
                 async with self._operating:
                     for supervisor in failed:
@@ -343,99 +278,9 @@ class Controller:
         except ShardwellError as error:
             return str(error)
 
-    def _chosen(self, replica: int | None) -> list[ReplicaSupervisor]:
-        if replica is None:
-            return self._supervisors
-        if replica not in self._replica_set.supervisors:
-            last = len(self._supervisors) - 1
-            raise DeploymentError(f"There is no replica {replica}: they run from 0 to {last}.")
-        return [self._replica_set.supervisors[replica]]
-
-    @_operation
-    async def update(self, before: DeploymentConfig, deployment_config: DeploymentConfig) -> None:
-        """``before`` is what ran when the update was planned."""
-        if self._operations.resuming and not self._replica_set.all_have(before):
-            await self._replica_set.settle(deployment_config)
-        else:
-            await self._check_update(before, deployment_config)
-        await self._replica_set.update(deployment_config, before)
-        if self._gateways:
-            try:
-                await self._gateways.update(deployment_config)
-            except DeploymentError as error:
-                await self._gateways.update(before)
-                await self._replica_set.update(before)
-                raise DeploymentError(f"{error}\nThe update was rolled back.") from None
-            self._replica_set.waiting_for = "the old gateway to finish its answers"
-            await self._gateways.retired()
-
-    async def _check_update(self, before: DeploymentConfig, new: DeploymentConfig) -> None:
-        if before != self._replica_set.deployment_config and not self._operations.resuming:
-            raise DeploymentError("The deployment was changed meanwhile. Deploy again.")
-        if self._gateways and new.model != before.model:
-            await self._gateways.check(new.model)
-        await self._replica_set.check_checkpoint(new)
-
-    @_operation
-    async def restart(self, replica: int | None, rank: int | None) -> None:
-        if rank is not None and replica is None and len(self._supervisors) > 1:
-            raise DeploymentError("There are several replicas. Name one with --replica.")
-        await asyncio.to_thread(_check_files, self._replica_set.deployment_config)
-        for supervisor in sorted(self._chosen(replica), key=lambda supervisor: supervisor.serving):
-            if rank is None:
-                await self._replica_set.replace(
-                    [supervisor.index], self._replica_set.deployment_config
-                )
-            else:
-                await supervisor.call(Driver.restart_rank, rank)
-
-    @_operation
-    async def drain(self, replica: int | None, undo: bool) -> None:
-        """Take a replica, or all, out of service and wait until it is idle. Or put it back."""
-        supervisors = self._chosen(replica)
-        if (replica is None or undo) and self._lifecycle in _LIVE:
-            self._enter(Lifecycle.RUNNING if undo else Lifecycle.DRAINED)
-        if replica is not None or undo:
-            for supervisor in supervisors:
-                drained = self._replica_set.drained
-                (drained.discard if undo else drained.add)(supervisor.index)
-                await supervisor.set_accepting(undo)
-        self._changed()
-        if not undo and not await self._idle(supervisors):
-            raise DeploymentError("Requests are still running after watchdog.drain_timeout_s.")
-
-    async def _idle(self, supervisors: list[ReplicaSupervisor]) -> bool:
-        timeout_s = self._replica_set.deployment_config.settings.watchdog.drain_timeout_s
-        return all(
-            await asyncio.gather(*(supervisor.wait_idle(timeout_s) for supervisor in supervisors))
-        )
-
-    @_operation
-    async def set_adapter(self, name: str, adapter: Adapter | str | None) -> None:
-        """Load, replace or (with None) unload the adapter of that name. A string is a folder."""
-        config = self._replica_set.deployment_config
-        if adapter is not None and name in ("", *config.model.names):
-            raise DeploymentError(f"An adapter needs a name of its own, and {name!r} is not one.")
-        if isinstance(adapter, str):
-            adapter = await asyncio.to_thread(locate_adapter, name, adapter, config.runner.spec)
-        adapters = config.adapters
-        others = tuple(other for other in adapters if other.name != name)
-        resuming = self._operations.resuming
-        if adapter is None and others == adapters and not resuming:
-            loaded = ", ".join(other.name for other in others) or "none"
-            raise DeploymentError(f"No adapter named {name!r} is loaded. Loaded: {loaded}.")
-        if adapter not in adapters or resuming:
-            await self._replica_set.set_adapters((*others, adapter) if adapter else others)
-
-    @_operation
-    async def reset_prefix_cache(self) -> None:
-        for supervisor in self._supervisors:
-            if supervisor.endpoint:  # else it has no driver, and so no cache
-                await supervisor.call(Driver.reset_prefix_cache)
-
     async def stop(self, drain: bool) -> None:
         """Returns once every other process is gone. The caller then ends this one."""
-        if drain and self._lifecycle in (*_LIVE, *_STOPPING):
+        if drain and self._lifecycle in (*LIVE, *_STOPPING):
             # One that refuses requests already must not begin to take them again.
             running = self._lifecycle in (Lifecycle.RUNNING, Lifecycle.STOPPING)
             self._enter(Lifecycle.STOPPING if running else Lifecycle.CLOSED)

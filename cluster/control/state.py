@@ -35,6 +35,10 @@ class Lifecycle(Enum):
     ENDED = "ended"  # it has failed or been stopped
 
 
+#: It has started, and is not stopping.
+LIVE = (Lifecycle.RUNNING, Lifecycle.DRAINED)
+
+
 @dataclass(frozen=True)
 class ControllerState:
     controller: Identity
