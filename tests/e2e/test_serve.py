@@ -33,7 +33,7 @@ def test_status_finds_an_embedded_instance(smol):
     assert (printed["state"], printed["gateway"]) == ("ready", smol.status()["gateway"])
 
 
-def test_only_workers_import_torch(smol):
+def test_only_workers_and_their_fork_server_import_torch(smol):
     status = smol.status()
     (replica,) = status["replicas"]
     users = {
@@ -41,7 +41,8 @@ def test_only_workers_import_torch(smol):
         for process in [psutil.Process(smol.process.pid), *smol.descendants()]
         if any("libtorch" in region.path for region in process.memory_maps())
     }
-    assert users == {worker["pid"] for worker in replica["workers"]}
+    forkers = {each.pid for each in smol.descendants() if "for ranks" in " ".join(each.cmdline())}
+    assert len(forkers) <= 1 and users == forkers | {worker["pid"] for worker in replica["workers"]}
 
 
 def test_every_socket_is_on_loopback_and_sigkill_leaves_no_process_even_a_frozen_one():
