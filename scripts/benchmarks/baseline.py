@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Compare Shardwell at TP=2 with transformers' generate; measure its start, memory and idle CPU."""
+"""Compare Shardwell with transformers' generate, and measure its start, memory and idle CPU."""
 
 import time
 from collections.abc import Iterator
@@ -19,9 +19,8 @@ from shardwell.cluster.bench.client import BenchTarget
 from shardwell.cluster.bench.load import LoadSpec, run_load
 
 OVER_TRANSFORMERS = 2.0
-START_S, MEMORY_GB, IDLE_CORES = 20, 2.5, 0.2
+START_S, MEMORY_GB, IDLE_CORES = 7, 2.5, 0.2
 
-RANKS = 2
 KV_BYTES = 128 << 20  # for each rank: small, so that it bounds the cache's share of the memory
 IDLE_S = 5
 DTYPES = ("float32", "bfloat16", "float16")
@@ -42,6 +41,7 @@ def main() -> None:
     parser = harness.argument_parser(__doc__)
     names = [each.name for each in WORKLOADS]
     parser.add_argument("--only", nargs="*", choices=names, default=names, help="workloads")
+    parser.add_argument("--tp", type=int, default=2, help="Shardwell's TP size")
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES[:2], help="to try")
     parser.add_argument("--kv-bytes", type=int, default=KV_BYTES, help="each rank's KV cache")
     options = parser.parse_args()
@@ -52,17 +52,18 @@ def main() -> None:
     theirs: dict[str, list[float]] = {work.name: [] for work in works}
     dtypes: dict[str, str] = {}
     starts = []
-    flags = ["--device", "cpu", "-tp", RANKS, "--kv-cache-memory-bytes", options.kv_bytes]
+    flags = ["--device", "cpu", "-tp", options.tp, "--kv-cache-memory-bytes", options.kv_bytes]
     for repeat in range(options.repeats):
         with harness.shardwell(options.model, *flags) as server:
             starts.append(first_token_at(server.url) - server.started)
             note(f"Shardwell: first token after {starts[-1]:.1f} s")
             warm_up(server.url)
+            server.wait_until_idle()
             for work in works:
                 ours[work.name].append(work.measure(server.url))
                 note(f"Shardwell: {work.title}: {ours[work.name][-1]:,.1f}")
             if repeat == 0:  # before this process loads torch, and so takes a share of its pages
-                footprint = footprint_of(server, RANKS * options.kv_bytes)
+                footprint = footprint_of(server, options.tp * options.kv_bytes)
                 release_s = time_to_release(server)
         for work in works:
             if repeat == 0:
@@ -86,7 +87,9 @@ def main() -> None:
         rival = f"{spread(theirs[work.name])} in {dtypes[work.name]}"
         judged = [f"{value:.2f}", OVER_TRANSFORMERS, verdict(value >= OVER_TRANSFORMERS)]
         rows.append([work.title, spread(ours[work.name]), rival, *judged])
-    print_table(["Output tokens/s", "Shardwell TP=2", "transformers", "Ratio", "Target", ""], rows)
+    if rows:
+        name = f"Shardwell TP={options.tp}"
+        print_table(["Output tokens/s", name, "transformers", "Ratio", "Target", ""], rows)
     print_table(["", "Measured", "Under", ""], costs(starts, footprint, release_s))
 
 
@@ -108,7 +111,7 @@ def time_to_release(server: Server) -> float:
 
 
 def footprint_of(server: Server, kv_bytes: int) -> Footprint:
-    time.sleep(1)  # threads that wait for a next step give up
+    server.wait_until_idle()  # threads that wait for a next step give up
     processes = server.processes()
     before = cpu_seconds(processes)
     time.sleep(IDLE_S)
