@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from html import escape
 
 _COLUMN, _LABELS, _BARS, _ROW = 450, 120, 270, 22
-_LEAST_WIDTH = 700  # for the captions
+_LEAST_WIDTH = 740  # for the captions
 _OURS, _THEIRS = "#2563eb", "#94a3b8"
 
 

@@ -102,7 +102,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         group.add_argument(
             f"--{name}-flags", type=shlex.split, default=[], help='more of its flags, as ="..."'
         )
-    group.add_argument("--openvino-batch", type=int, default=512, help="the most tokens in a step")
+    group.add_argument("--openvino-batch", type=int, default=2048, help="the most tokens in a step")
 
 
 def from_options(options: argparse.Namespace, bits: int, cpus: Sequence[int]) -> dict[str, Peer]:
