@@ -1,6 +1,8 @@
 """The records that kernels take beside their activations."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeVar
 
 from torch import Tensor
@@ -30,6 +32,15 @@ class Batch:
     block_tables: Tensor  # [rows, blocks]; entries beyond a sequence's length mean nothing
     num_decodes: int  # how many leading sequences have one new token
     chunks: tuple[tuple[int, int], ...]  # (new tokens, seq_len) of each of the other sequences
+    # For recurrences over drafts, [sequences]. With 0, all of a sequence's tokens run and its state
+    # stays as it was. Otherwise only that many run, and the state takes them in.
+    kept: Tensor | None = None
+    deferred: list[Callable[[], object]] | None = None  # gets a call that repeats each recurrence
+
+    def defer(self, recur: Callable[["Batch", Tensor, Tensor], object], *inputs: Tensor) -> None:
+        if self.deferred is not None:
+            copies = [x.clone() for x in inputs]  # later layers reuse their memory
+            self.deferred.append(partial(recur, replace(self, deferred=None), *copies))
 
 
 @dataclass(frozen=True)

@@ -246,7 +246,7 @@ class Kernels(ABC, Generic[Matrix, Experts]):
         A sequence's state lies in the first ``layout.num_blocks`` blocks of its table, and is
         updated in place. With no cached tokens it starts from zero, whatever the blocks hold.
         Rows whose table is all ``PADDING_BLOCK`` get meaningless results and harm no others.
-        ``batch.cache_slots`` is not used.
+        ``batch.cache_slots`` is not used, and ``batch.kept`` and ``batch.defer`` are.
         """
 
     @abstractmethod

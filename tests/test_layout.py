@@ -27,8 +27,8 @@ ORDER = {
     ],
     "workers": [
         *("in_process", "actor", "runner_thread", "channel", "control_messages", "holdings"),
-        *("kernel_check", "runner", "device", "host_store", "checkpoint_check", "loader", "memory"),
-        *("config", "spec", "pooling", "models", "cache", "checkpoint"),
+        *("kernel_check", "runner", "device", "host_store", "checkpoint_check", "loader"),
+        *("model_files", "memory", "config", "spec", "pooling", "models", "cache", "checkpoint"),
     ],
     "kernels": [
         *("conformance", "gpu", "cpu", "reference"),

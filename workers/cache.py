@@ -6,6 +6,7 @@ A row of one tensor is a page. It is as large as the widest layer needs, and nar
 """
 
 import bisect
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -83,26 +84,25 @@ class CacheLayout:
 
     @classmethod
     def of(cls, layers: Sequence[Need | None], token_budget: int) -> "CacheLayout":
-        members = {
-            need: [index for index, each in enumerate(layers) if each == need]
-            for need in dict.fromkeys(layers)
-            if need
-        }
-        pages = {need: -(-len(indices) // need.per_page) for need, indices in members.items()}
+        places: dict[int, tuple[int, int]] = {}  # each layer's page among its kind's, and its lane
+        pages = Counter[CacheSpec]()
+        for need in filter(None, dict.fromkeys(layers)):
+            indices = [index for index, each in enumerate(layers) if each == need]
+            first = pages[need.kind] * need.per_page
+            places |= {at: divmod(place, need.per_page) for place, at in enumerate(indices, first)}
+            pages[need.kind] += -(-len(indices) // need.per_page)
 
         def wastes_little(depth: int) -> bool:
-            unused = {need: -count % depth for need, count in pages.items()}
-            grows = any(count for need, count in unused.items() if need.kind == FullCache())
-            return not grows and 6 * sum(unused.values()) <= sum(pages.values())
+            unused = {kind: -count % depth for kind, count in pages.items()}
+            return not unused.get(FullCache()) and 6 * sum(unused.values()) <= pages.total()
 
         depth = next(filter(wastes_little, range(max(pages.values()), 0, -1)))
-        groups: list[CacheSpec] = []
+        groups = [kind for kind, count in pages.items() for _ in range(0, count, depth)]
         homes: list[Home | None] = [None] * len(layers)
-        for need, indices in members.items():
-            for place, layer in enumerate(indices):
-                page, lane = divmod(place, need.per_page)
-                homes[layer] = Home(len(groups) + page // depth, page % depth, lane)
-            groups += [need.kind] * -(-pages[need] // depth)
+        for index, need in enumerate(layers):
+            if need:
+                page, lane = places[index]
+                homes[index] = Home(groups.index(need.kind) + page // depth, page % depth, lane)
         widest = max((kind.size for kind in groups if isinstance(kind, WindowCache)), default=0)
         lookahead = min(2 * token_budget, max(_LOOKAHEAD, 2 * widest))
         return cls(tuple(groups), tuple(homes), lookahead)

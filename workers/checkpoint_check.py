@@ -3,16 +3,26 @@
 from dataclasses import replace
 
 from shardwell.workers.checkpoint.slices import EMBEDDING, HEAD, WeightSlice
+from shardwell.workers.checkpoint.source import Source
 from shardwell.workers.config import Progress, RunnerConfig
-from shardwell.workers.loader import load_pooling_head, open_weights
+from shardwell.workers.loader import load_pooling_head
+from shardwell.workers.model_files import open_weights
+from shardwell.workers.models.mtp import Mtp
+from shardwell.workers.spec import ModelSpec
 
 _ROWS = 8  # a word of 4-bit codes
 
 
 def check_checkpoint(config: RunnerConfig, progress: Progress) -> None:
     """Download what this host lacks. Raises ``CheckpointError`` for a wrong file or tensor."""
-    spec, weights = config.spec, open_weights(config, progress)
-    (shard,) = spec.shards(1)
+    _check(config.source, config.spec, config.mtp, progress)
+    load_pooling_head(config, progress)
+    if draft := config.draft_model:
+        _check(draft.source, draft.spec, None, progress)
+
+
+def _check(source: Source, spec: ModelSpec, mtp: Mtp | None, progress: Progress) -> None:
+    weights, (shard,) = open_weights(source, spec, progress, mtp), spec.shards(1)
 
     def corner(cut: WeightSlice) -> WeightSlice:
         return replace(cut, rows=range(min(cut.shape[0], _ROWS)))
@@ -22,10 +32,16 @@ def check_checkpoint(config: RunnerConfig, progress: Progress) -> None:
     if weights.stores(HEAD) or not spec.tied_embeddings:
         weights.matrix(corner(spec.vocabulary(shard, HEAD)))
     vectors = [spec.layers[-1].norms.vector("model.norm")]
-    for done, (prefix, layer) in enumerate(spec.named_layers()):
-        progress("checking", done, spec.num_layers)
-        vectors += layer.vectors(prefix, shard)
-        projections = list(layer.projections(prefix, shard))
+    layers = [
+        (prefix, layer, layer.projections(prefix, shard), layer.vectors(prefix, shard))
+        for prefix, layer in spec.named_layers()
+    ]
+    if mtp:
+        layers.append((mtp.prefix, mtp.layer, mtp.projections(shard), mtp.vectors(shard)))
+    for done, (prefix, layer, declared, own_vectors) in enumerate(layers):
+        progress("checking", done, len(layers))
+        vectors += own_vectors
+        projections = list(declared)
         if layer.experts:
             projections += [each for mlp in layer.experts.mlps(prefix, shard) for each in mlp]
         for cut in (cut for projection in projections for cut in projection.slices):
@@ -34,5 +50,4 @@ def check_checkpoint(config: RunnerConfig, progress: Progress) -> None:
                 weights.vector(f"{cut.module}.bias", cut.shape[0])
     for vector in vectors:
         weights.vector(vector.name, *vector.shape)
-    load_pooling_head(config, progress)
     weights.finish()

@@ -1,9 +1,7 @@
 """Builds one rank's decoder from what its parts declare, reading and packing a matrix at a time."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -30,19 +28,20 @@ from shardwell.workers.checkpoint.matrices import (
     to_weight,
     to_weights,
 )
-from shardwell.workers.checkpoint.read_ahead import ReadAhead
-from shardwell.workers.checkpoint.slices import EMBEDDING, HEAD, NOT_TEXT, text_name
-from shardwell.workers.checkpoint.source import fetch_weights
-from shardwell.workers.checkpoint.weights import StoredWeights, Weights
+from shardwell.workers.checkpoint.slices import EMBEDDING, HEAD
+from shardwell.workers.checkpoint.source import Source, fetch_weights
+from shardwell.workers.checkpoint.weights import Weights
 from shardwell.workers.config import Progress, RunnerConfig
+from shardwell.workers.model_files import open_weights
 from shardwell.workers.models.decoder import CausalLM, LayerCache
 from shardwell.workers.models.lora import AdapterSet, Site
+from shardwell.workers.models.mtp import Mtp
 from shardwell.workers.models.parts import AnyAttention, LayerSpec
 from shardwell.workers.models.parts.part import NormSpan, Projection, Vector
 from shardwell.workers.models.rope import query_scales, rope_table
 from shardwell.workers.models.rope_spec import RopeSpec
 from shardwell.workers.models.vocabulary_adapters import VocabularySite
-from shardwell.workers.pooling.head import HeadLayer, beside_the_decoder, read_head
+from shardwell.workers.pooling.head import HeadLayer, read_head
 from shardwell.workers.spec import ModelSpec
 
 
@@ -55,48 +54,13 @@ def load_model(
     progress: Progress,
 ) -> CausalLM:
     """Download what this host lacks and load one shard. Runs no collective."""
-    weights: Weights
-    if config.dummy_weights:
-        weights = DummyWeights(config.seed, kernels.dtype, config.spec.quantization)
-    else:
-        weights = open_weights(config, progress, (rank, world_size))
-    return _Loader(config, rank, world_size, kernels, group_ref, progress, weights).model()
+    return _Loader(config, rank, world_size, kernels, group_ref, progress).model()
 
 
 def load_pooling_head(config: RunnerConfig, progress: Progress) -> list[HeadLayer]:
     spec, dummy = config.spec, DummyWeights(config.seed, torch.float32, None)
     source = dummy if config.dummy_weights else fetch_weights(config.source, progress)
     return read_head(spec.pooling, spec.vocab_size, spec.scales, source) if spec.pooling else []
-
-
-def open_weights(
-    config: RunnerConfig, progress: Progress, reader: tuple[int, int] | None = None
-) -> StoredWeights:
-    """``reader`` is the rank and world size of one that will read all that it asks for."""
-    spec = config.spec
-    folder, (whole,) = fetch_weights(config.source, progress), spec.shards(1)
-    read_ahead = ReadAhead(folder, *reader) if reader else None
-    weights = StoredWeights(folder, spec.quantization, partial(_own_name, spec), read_ahead)
-    if spec.pooling:
-        weights.drop(beside_the_decoder(spec.pooling, weights))
-    for prefix, layer in spec.named_layers():
-        if layer.experts:
-            weights.unstack(layer.experts.stacks(prefix, whole))
-    return weights
-
-
-def _own_name(spec: ModelSpec, stored: str) -> str | None:
-    """The name by which the model's parts know a checkpoint's tensor; None if they leave it."""
-    if NOT_TEXT.match(stored):
-        return None
-    name = text_name(stored)
-    if found := re.match(r"model\.layers\.(\d+)\.", name):
-        if (index := int(found[1])) >= spec.num_layers:
-            return None if index < spec.num_layers + spec.draft_layers else name
-        experts = spec.layers[index].experts
-        if experts and experts.router.module.startswith("block_sparse_moe."):
-            return name.replace(".mlp.", ".block_sparse_moe.")  # as transformers 5 can save it
-    return name
 
 
 class _Loader:
@@ -110,15 +74,15 @@ class _Loader:
         kernels: AnyKernels,
         group_ref: GroupRef,
         progress: Progress,
-        weights: Weights,
     ) -> None:
-        self._config, self._spec = config, config.spec
-        self._shards = config.spec.shards(world_size)
-        self.kernels, self.shard = kernels, self._shards[rank]
-        self._group_ref, self._progress, self._weights = group_ref, progress, weights
-        self._sites: list[Site] = []
-        mixtures = [layer.experts for layer in config.spec.layers]
-        self._steps = 1 + len(mixtures) + sum(each.num_experts for each in mixtures if each)
+        self._config, self._rank, self._world_size = config, rank, world_size
+        self.kernels, self._group_ref, self._progress = kernels, group_ref, progress
+        self._layout = config.cache_layout(world_size)
+        self._open(config.source, config.spec, config.mtp)
+        self._caches: list[LayerCache] = []
+        mixtures = [layer.experts for layer in config.joint_spec.layers]
+        self._steps = 1 + bool(config.draft_model) + len(mixtures)
+        self._steps += sum(each.num_experts for each in mixtures if each)
         self._done = 0
         rope, length = config.spec.rope, config.max_model_len
         *tables, self._unscaled_offset = rope_table(rope, length, config.rope_when_needed)
@@ -126,18 +90,44 @@ class _Loader:
         self._ropes = {rope: self._on_device(rope, *tables)}
 
     def model(self) -> CausalLM:
-        spec, shard = self._spec, self.shard
+        model = self._decoder()
+        if mtp := self._config.mtp:
+            self.shard, self._sites, home = model.shard, [], self._layout.homes[-1]
+            assert home
+            head = mtp.build(self, model.embedding, len(model.layers), home.group)
+            self._caches.append(self._cache(mtp.prefix, mtp.layer))
+            self._advance()
+            model = replace(model, draft=head)
+        self._weights.finish()
+        if draft := self._config.draft_model:
+            self._open(draft.source, draft.spec)
+            model = replace(model, draft=self._decoder())
+            self._weights.finish()
+        return model
+
+    def _open(self, source: Source, spec: ModelSpec, mtp: Mtp | None = None) -> None:
+        """Turn to a checkpoint."""
+        self._spec, self._shards = spec, spec.shards(self._world_size)
+        self.shard, self._sites = self._shards[self._rank], list[Site]()
+        self._weights: Weights
+        if self._config.dummy_weights:
+            self._weights = DummyWeights(self._config.seed, self.kernels.dtype, spec.quantization)
+        else:
+            reader = self._rank, self._world_size
+            self._weights = open_weights(source, spec, self._progress, mtp, reader)
+
+    def _decoder(self) -> CausalLM:
+        spec, shard, first_layer = self._spec, self.shard, len(self._caches)
         self._advance(0)
         embedding, head = self._vocabulary()
         final_norm = spec.layers[-1].norms.build("model.norm", self)
         self._advance()
-        layers, caches = [], []
+        layers = []
         for prefix, layer, own in spec.shares(shard):
             self.shard = own
             layers.append(layer.build(prefix, self))
-            caches.append(self._cache(prefix, layer))
+            self._caches.append(self._cache(prefix, layer))
             self._advance()
-        self._weights.finish()
         return CausalLM(
             self.kernels,
             self._shards,
@@ -150,10 +140,11 @@ class _Loader:
             head,
             spec.scales,
             self._adapter_set(embedding, head),
-            self._config.cache_layout(len(self._shards)),
-            spec.page_bytes(shard, self._config.cache_dtype),
-            caches,
+            self._layout,
+            self._config.page_bytes(shard),
+            self._caches,
             self._unscaled_offset,
+            first_layer,
         )
 
     def linear(self, projection: Projection) -> Linear:

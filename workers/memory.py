@@ -78,17 +78,13 @@ class RankMemory:
 def plan_rank(config: RunnerConfig, shard: Shard, world_size: int) -> RankMemory:
     spec, budget = config.spec, config.max_num_batched_tokens
     layout = config.cache_layout(world_size)
-    block_bytes = layout.depth * spec.page_bytes(shard, config.cache_dtype)
+    block_bytes = layout.depth * config.page_bytes(shard)
     one_request = layout.request_blocks(config.max_model_len) + 1  # and the padding block
     kv_cache = config.kv_cache_memory_bytes or one_request * block_bytes
-    ropes = {each.rope for each in spec.attentions}
+    ropes = {each.rope for each in config.joint_spec.attentions}
     rows = (1 + config.rope_when_needed) * config.max_model_len
     tables = rows * 4 * sum(rope.rotary_dim + bool(rope.query_growth) for rope in ropes)
-    weights = (
-        spec.weight_bytes(shard, config.dtype, config.device)
-        + tables
-        + _adapter_bytes(config, shard)
-    )
+    weights = config.weight_bytes(shard) + tables + _adapter_bytes(config, shard)
 
     hidden = budget * spec.hidden_size * _element_bytes(config)
     step = max(_pass_bytes(config, shard, budget), 2 * hidden + _sampler_bytes(config, shard))
@@ -108,7 +104,7 @@ def plan_rank(config: RunnerConfig, shard: Shard, world_size: int) -> RankMemory
         pieces = _pass_bytes(config, shard, tokens, attends=False)
         resident += 2 * max(_pass_bytes(config, shard, rows), pieces)
         resident += outputs * _element_bytes(config)
-        runtime += (whole + piecewise) * spec.num_layers * _GRAPH_BYTES_PER_LAYER
+        runtime += (whole + piecewise) * config.joint_spec.num_layers * _GRAPH_BYTES_PER_LAYER
     workspace = int(step * FRAGMENTATION) + SPARE_ADAPTER_BYTES
     return RankMemory(shard, weights, workspace, resident, runtime, kv_cache, block_bytes, layout)
 
@@ -170,7 +166,7 @@ def _sampler_bytes(config: RunnerConfig, shard: Shard) -> int:
 
 def _rounding_bytes(config: RunnerConfig) -> int:
     """What is lost at the ends of segments: of each layer's cache, and around its matrices."""
-    return config.spec.num_layers * 2 * SEGMENT_BYTES
+    return config.joint_spec.num_layers * 2 * SEGMENT_BYTES
 
 
 def _adapter_bytes(config: RunnerConfig, shard: Shard) -> int:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +19,7 @@ from shardwell.workers.checkpoint.quantization import QuantSpec
 from shardwell.workers.checkpoint.slices import HEAD, WeightSlice
 from shardwell.workers.models.config_keys import unknown_keys
 from shardwell.workers.models.family import Scales
+from shardwell.workers.models.mtp import Mtp
 from shardwell.workers.models.overrides import Overrides
 from shardwell.workers.models.parts import AnyAttention, LayerSpec
 from shardwell.workers.models.parts.part import Projection, Vector
@@ -42,7 +43,8 @@ class ModelSpec:
     tied_embeddings: bool
     checkpoint_dtype: str  # bfloat16, float16 or float32
     scales: Scales = field(default_factory=Scales)
-    draft_layers: int = 0  # stored after the last layer, and never loaded
+    draft_layers: int = 0  # stored after the last layer
+    mtp: Mtp | None = field(default=None, compare=False, repr=False)  # what it may ship
     overflows_float16: bool = False
     quantization: QuantSpec | None = None
     pooling: PoolingSpec | None = None  # None if it only generates
@@ -187,11 +189,19 @@ class ModelSpec:
         if not self.tied_embeddings:
             count += matrix_bytes(quant, self.vocabulary(shard, HEAD), size, device)
         for prefix, layer, own in self.shares(shard):
-            count += sum(_vector_bytes(vector, size) for vector in layer.vectors(prefix, own))
-            for projection in layer.projections(prefix, own):
-                stored = None if projection.dense else quant
-                one = sum(matrix_bytes(stored, cut, size, device) for cut in projection.slices)
-                count += projection.copies * one
+            declared = layer.projections(prefix, own), layer.vectors(prefix, own)
+            count += self.declared_bytes(*declared, dtype, device)
+        return count
+
+    def declared_bytes(
+        self, projections: Iterable[Projection], vectors: Iterable[Vector], dtype: str, device: str
+    ) -> int:
+        size = ELEMENT_BYTES[dtype]
+        count = sum(_vector_bytes(vector, size) for vector in vectors)
+        for projection in projections:
+            stored = None if projection.dense else self.quantization
+            one = sum(matrix_bytes(stored, cut, size, device) for cut in projection.slices)
+            count += projection.copies * one
         return count
 
 
@@ -240,6 +250,7 @@ def read_spec(
         checkpoint_dtype=dtype if dtype in ELEMENT_BYTES else "float32",
         scales=family.scales(config),
         draft_layers=max(config.count(key, 0, least=0) for key in _DRAFT_KEYS),
+        mtp=family.mtp(layers) if family.mtp else None,
         overflows_float16=family.overflows_float16,
         quantization=read_quantization(folder, whole, quantization),
         pooling=pooled,

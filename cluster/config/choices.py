@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import cast
 
 from shardwell.cluster.config import memory
+from shardwell.cluster.config.draft import check_ranks, find_draft
 from shardwell.cluster.config.settings import Settings
 from shardwell.core.errors import ConfigError
 from shardwell.core.resources import Gpu
@@ -97,10 +98,14 @@ def choose(
         dummy_weights=settings.load_format == "dummy",
         seed=settings.seed,
         rope_when_needed=_when_needed(settings, spec.rope, notices),
+        draft=find_draft(settings, source, spec),
         adapter_ranks=tuple(adapter.ranks for adapter in adapters),
     )
     size = _group_size(settings, runner, gpus)
-    needs = memory.needs(runner, size)  # refuses too many ranks
+    spec.shards(size)  # refuses too many ranks
+    if runner.draft_model:
+        check_ranks(runner.draft_model, size)
+    needs = memory.needs(runner, size)
     if settings.max_model_len == "auto":
         runner = _shortened(runner, size, settings.replicas, gpus, host_bytes, notices)
         needs = memory.needs(runner, size)
@@ -144,7 +149,7 @@ def _group_size(settings: Settings, runner: RunnerConfig, gpus: Sequence[Gpu]) -
     size = settings.tensor_parallel_size or settings.num_pinned // settings.replicas
     if not size and runner.device == "cuda":
         usable = [memory.usable_bytes(runner, gpu) for gpu in gpus]
-        most = min(len(gpus) // settings.replicas, memory.group_sizes(runner.spec)[-1])
+        most = min(len(gpus) // settings.replicas, memory.group_sizes(runner.joint_spec)[-1])
         size = memory.fewest_ranks(runner, usable, settings.replicas) or most
     return size or 1
 

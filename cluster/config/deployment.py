@@ -106,6 +106,10 @@ def resolve(
         num_token_ids=vocabulary.num_token_ids,
         unused_token_ids=vocabulary.unused_token_ids,
     )
+    used = [source, tokenizer, *(adapter.source for adapter in adapters)]
+    if draft := runner.draft_model:
+        used.append(draft.source)
+        runner = replace(runner, draft=replace(draft, weights=_weights(runner, draft.source)))
     model = ServedModel(
         name=settings.model_names[0],
         source=source,
@@ -128,7 +132,7 @@ def resolve(
     )
     if device == "cpu" and settings.device == "auto" and any(h.withheld for h in inventory.hosts):
         notices += ("Ray was started without this cluster's GPUs, so the model runs on CPU.",)
-    env = _environment([source, tokenizer, *(adapter.source for adapter in adapters)])
+    env = _environment(used)
     deployment_config = DeploymentConfig(settings, runner, model, (), size, selection, env, notices)
     return deployment_config.with_adapters(adapters)
 
@@ -173,8 +177,12 @@ def _generation_overrides(settings: Settings) -> dict[str, Any]:
     return overrides | (settings.override_generation_config or {})
 
 
+def _weights(runner: RunnerConfig, source: Source) -> str:
+    return f"dummy {runner.seed}" if runner.dummy_weights else sources.fingerprint(source)
+
+
 def _fingerprint(runner: RunnerConfig, vocabulary: str) -> str:
-    weights = f"dummy {runner.seed}" if runner.dummy_weights else sources.fingerprint(runner.source)
+    weights = _weights(runner, runner.source)
     # The spec holds the quantisation and the RoPE.
     parts = (weights, vocabulary, runner.dtype, runner.spec, runner.rope_when_needed)
     return hashlib.sha256(repr(parts).encode()).hexdigest()

@@ -17,6 +17,7 @@ from shardwell.core.errors import ConfigError
 _SUFFIXES = (".yaml", ".yml")
 #: An override changes only the keys that it names.
 _MERGED = ("watchdog", "speculative_config", "pooler_config")
+_DRAFT = ("speculative_config", "model")
 
 
 def load_settings(
@@ -56,7 +57,7 @@ def load_settings(
         return "" if {key, key[:1]} & overridden else document.origin(key)
 
     settings = Settings.from_mapping(values, origin)
-    return _anchor(settings, folder, skip=set(given))
+    return _anchor(settings, folder, set(given), overridden)
 
 
 def _patched(setting: str, under: Any, over: Any, folder: Path) -> Any:
@@ -86,7 +87,9 @@ def _is_settings_file(path: Path) -> bool:
     return os.path.exists(path) and not weights and path.name != "config.json"
 
 
-def _anchor(settings: Settings, folder: Path, skip: set[str]) -> Settings:
+def _anchor(
+    settings: Settings, folder: Path, skip: set[str], overridden: set[tuple[str, ...]]
+) -> Settings:
     changes: dict[str, Any] = {}
     for key in ("model", "tokenizer", "chat_template"):
         value = getattr(settings, key)
@@ -97,6 +100,10 @@ def _anchor(settings: Settings, folder: Path, skip: set[str]) -> Settings:
     if settings.lora_modules and "lora_modules" not in skip:
         adapters = settings.lora_modules.items()
         changes["lora_modules"] = {name: _beside(folder, where) for name, where in adapters}
+    drafting = settings.speculative_config
+    if drafting and drafting.model and not {_DRAFT[:1], _DRAFT} & overridden:
+        beside = {"model": _beside(folder, drafting.model)}
+        changes["speculative_config"] = drafting.model_copy(update=beside)
     return settings.model_copy(update=changes)
 
 

@@ -95,7 +95,7 @@ def _gpu_remedies(
     if size := memory.fewest_ranks(config, usable, replicas):
         found.append(f"another number of GPUs: tensor_parallel_size: {size}")
     else:
-        for size in memory.group_sizes(config.spec)[world_size:]:
+        for size in memory.group_sizes(config.joint_spec)[world_size:]:
             if memory.fits(config, size, [best] * size):
                 found.append(f"more GPUs: {size} free ones of this size for each replica")
                 break

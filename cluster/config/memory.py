@@ -84,7 +84,7 @@ def fits(config: RunnerConfig, world_size: int, usable: Sequence[int], replicas:
 
 def fewest_ranks(config: RunnerConfig, usable: Sequence[int], replicas: int = 1) -> int | None:
     """The smallest group that fits these devices, if any does."""
-    sizes = group_sizes(config.spec)[: len(usable) // replicas]
+    sizes = group_sizes(config.joint_spec)[: len(usable) // replicas]
     return next((size for size in sizes if fits(config, size, usable, replicas)), None)
 
 

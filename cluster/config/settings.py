@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 from shardwell.cluster.config import vllm
 from shardwell.cluster.config.api_keys import ApiKeys, check_named_keys
 from shardwell.cluster.config.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS, parser_named
+from shardwell.cluster.config.speculative import SpeculativeConfig
 from shardwell.cluster.config.validation import Origin, SettingError, validate
 from shardwell.cluster.config.values import (
     Adapters,
@@ -47,27 +48,6 @@ _DTYPES = spelt(bf16="bfloat16", fp16="float16", half="float16", fp32="float32",
 _CONVERSIONS = spelt(none="auto", reward="auto")
 _ON_EVERY_HOST = r"[0.:]+|127\.[\d.]+|::1|localhost"
 _KvCacheDType = Literal["auto", "fp8", "fp8_e5m2", "bfloat16", "float16", "float32"]
-
-
-class SpeculativeConfig(BaseModel):
-    """Drafts by looking up the last few tokens earlier in the same request."""
-
-    model_config = _STRICT
-
-    method: Annotated[Literal["ngram"], spelt()] = Field("ngram", description="How to draft.")
-    num_speculative_tokens: Integer = Field(4, ge=1, le=32, description="The longest draft.")
-    prompt_lookup_min: Integer = Field(2, ge=1, description="The shortest run of tokens to match.")
-    prompt_lookup_max: Integer = Field(4, ge=1, description="The longest run of tokens to match.")
-
-    @model_validator(mode="after")
-    def _order_the_range(self) -> Self:
-        low, high = self.prompt_lookup_min, self.prompt_lookup_max
-        if low > high:
-            if {"prompt_lookup_min", "prompt_lookup_max"} <= self.model_fields_set:
-                raise ValueError(f"prompt_lookup_min ({low}) exceeds prompt_lookup_max ({high})")
-            given = low if "prompt_lookup_min" in self.model_fields_set else high
-            vars(self).update(prompt_lookup_min=given, prompt_lookup_max=given)
-        return self
 
 
 class PoolerConfig(BaseModel):

@@ -12,9 +12,11 @@ from shardwell.cluster.config.vllm_options import (
     DETECTED,
     OPPOSITES,
     OPTIONS,
+    OTHER_DRAFTERS,
     RENAMED,
     TASKS,
     UNNEEDED,
+    UNNEEDED_FOR_DRAFTS,
 )
 from shardwell.core.errors import ConfigError
 
@@ -87,13 +89,8 @@ def translate(values: Mapping[str, Any]) -> Translation:
             result.refused[name] = ABSENT[name].advice
         elif _word(value) in DETECTED.get(name, ()):
             result.unneeded[name] = "the checkpoint's format is detected"
-        elif name == "speculative_config" and _drafts_with_a_model(value):
-            result.refused[name] = (
-                "Drafts come from the request's own text only, not from a model or an MTP head. "
-                'Remove it, or use {"method": "ngram"}.'
-            )
         elif name == "speculative_config" and isinstance(block := _block(value), Mapping):
-            result.ours[name] = {key: each for key, each in block.items() if key != "model"}
+            _translate_drafting(block, values.get("model"), result)
         else:
             result.ours[name] = value
     return result
@@ -130,7 +127,24 @@ def _is_off(value: Any) -> bool:
     return _word(value) in _OFF or bool(re.fullmatch(r"(\w+=0,?)+", _word(value)))
 
 
-def _drafts_with_a_model(value: Any) -> bool:
-    block = _block(value)
-    asked = (block.get("method"), block.get("model")) if isinstance(block, Mapping) else ()
-    return any(each and _word(each).strip("[]") != "ngram" for each in asked)
+def _translate_drafting(block: Mapping[str, Any], served: Any, result: Translation) -> None:
+    ours = {key_name(key): value for key, value in block.items() if value is not None}
+    method, model = _word(ours.get("method", "")).strip("[]"), _word(ours.get("model", ""))
+    if method in OTHER_DRAFTERS:
+        result.refused["speculative_config"] = (
+            f"{method} is not supported. Use a draft `model`, or the method mtp or ngram."
+        )
+        return
+    if model.strip("[]") in ("ngram", "mtp"):
+        method = method or model.strip("[]")
+        del ours["model"]
+    if method.endswith("mtp"):  # which has a name for each family
+        method = "mtp"
+        if model == _word(served):
+            ours.pop("model", None)
+    if method:
+        ours["method"] = "ngram" if method == "ngram_gpu" else method
+    for key in ours.keys() & UNNEEDED_FOR_DRAFTS:
+        result.unneeded[f"speculative_config.{key}"] = "drafts follow the model and the load"
+        del ours[key]
+    result.ours["speculative_config"] = ours

@@ -183,3 +183,15 @@ LISTS = frozenset(
 )
 
 OPTIONS = frozenset({*RENAMED, *OPPOSITES, *UNNEEDED, *ABSENT})
+
+#: Methods of ``speculative_config`` that are not supported.
+OTHER_DRAFTERS = ("eagle", "eagle3", "medusa", "mlp_speculator", "suffix", "dflash", "dspark")
+#: Keys of that block which only tune how vLLM runs its drafts.
+UNNEEDED_FOR_DRAFTS = frozenset(
+    (
+        *("draft_tensor_parallel_size", "max_model_len", "enforce_eager", "draft_sample_method"),
+        *("attention_backend", "moe_backend", "disable_padded_drafter_batch"),
+        *("disable_by_batch_size", "num_speculative_tokens_per_batch_size"),
+        "use_local_argmax_reduction",
+    )
+)

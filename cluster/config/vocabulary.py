@@ -48,6 +48,25 @@ def read_vocabulary(folder: Path, vocab_size: int) -> TokenizerIds:
     return TokenizerIds(digest.hexdigest(), count, unused)
 
 
+def first_difference(model: Path, draft: Path) -> str | None:
+    """Between two folders' tokenizer.json, but for added tokens, which relatives often change."""
+    try:
+        ours, theirs = (
+            _json(folder / "tokenizer.json").get("model", {}).get("vocab")
+            for folder in (model, draft)
+        )
+    except (ValueError, AttributeError) as error:
+        raise CheckpointError(
+            f"tokenizer.json is damaged in {model} or {draft}: {error}."
+        ) from None
+    if not (isinstance(ours, dict) and isinstance(theirs, dict)):
+        return None
+    moved = (token for token, id in ours.items() if theirs.get(token, id) != id)
+    if (token := next(moved, None)) is None:
+        return None
+    return f"{token!r} is id {theirs[token]} there, and {ours[token]} in the model's"
+
+
 def _own_ids(folder: Path, files: dict[str, bytes]) -> set[int] | None:
     if "tokenizer.json" in files:
         tokenizer = json.loads(files["tokenizer.json"])

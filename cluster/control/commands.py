@@ -50,10 +50,12 @@ def _operation(method: Callable[P, Awaitable[None]]) -> Callable[P, Awaitable[st
 
 def _check_files(deployment_config: DeploymentConfig) -> None:
     """If a folder has been overwritten since the start, no replica would come back."""
-    if deployment_config.runner.source.sample:
-        fetch_weights(deployment_config.runner.source, lambda *progress: None)
+    runner = deployment_config.runner
+    for model in filter(None, (runner, runner.draft_model)):
+        if model.source.sample:
+            fetch_weights(model.source, lambda *progress: None)
     for adapter in deployment_config.adapters:
-        check_adapter(adapter, deployment_config.runner.spec)
+        check_adapter(adapter, runner.spec)
 
 
 class OperatorCommands(ABC):

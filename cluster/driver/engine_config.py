@@ -5,7 +5,7 @@ from dataclasses import fields
 from shardwell.cluster.config.deployment import DeploymentConfig
 from shardwell.cluster.config.watchdog import WatchdogSettings
 from shardwell.cluster.engine.config import EngineConfig, WatchdogLimits
-from shardwell.cluster.engine.lookup import Speculation
+from shardwell.cluster.engine.speculation import Speculation
 
 _CLIENTS_AT_THEIR_BOUND = 4  # each client bounds its own queue; this bounds their sum
 
@@ -15,11 +15,15 @@ def watchdog_limits(settings: WatchdogSettings) -> WatchdogLimits:
 
 
 def engine_config(deployment: DeploymentConfig) -> EngineConfig:
-    settings, runner, speculation = deployment.settings, deployment.runner, None
-    if lookup := settings.speculative_config:
-        speculation = Speculation(
-            lookup.num_speculative_tokens, lookup.prompt_lookup_min, lookup.prompt_lookup_max
+    settings, runner = deployment.settings, deployment.runner
+    drafting, speculation = settings.speculative_config, None
+    if drafting:
+        lengths = (
+            drafting.num_speculative_tokens,
+            drafting.prompt_lookup_min,
+            drafting.prompt_lookup_max,
         )
+        speculation = Speculation.of(runner, *lengths)
     bound = settings.max_waiting_requests + runner.max_num_seqs * settings.replicas
     return EngineConfig(
         runner,

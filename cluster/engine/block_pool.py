@@ -22,6 +22,7 @@ class BlockPool:
         self.capacity = num_blocks - 1
         self.releases = 0  # a refused admission is retried only once this has changed
         self.on_allocate: Callable[[int], None] | None = None
+        self.drafted: set[int] = set()  # blocks of which a draft model has filled its part
         self._references = [0] * num_blocks
         # A stack, so that a small load keeps reusing the same few pages of a large cache.
         self._blank = list(range(num_blocks - 1, PADDING_BLOCK, -1))
@@ -74,6 +75,7 @@ class BlockPool:
             self.uncache(self._key_of[next(iter(self._idle))])
         block = self._blank.pop()
         self._references[block] = 1
+        self.drafted.discard(block)
         if self.on_allocate:
             self.on_allocate(block)
         return block

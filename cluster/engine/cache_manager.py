@@ -1,8 +1,8 @@
 """Gives requests their blocks in every cache group, from one pool, and finds cached prefixes.
 
 Full groups keep every block. Window groups free what a request has passed. A state group holds one
-running state for each request, which steps update in place, so a copy of it is saved wherever it
-may be wanted again: a checkpoint for later requests, or a backup while a draft is tried.
+running state for each request, which steps update in place, so a copy of it is saved as a
+checkpoint wherever a later request may want it.
 
 The host store, if there is one, is a second tier: what the pool lacks is looked for there.
 """
@@ -64,6 +64,7 @@ class CacheManager:
         self._caching = prefix_caching
         groups = list(enumerate(layout.groups))
         self._paged = [(at, kind) for at, kind in groups if not isinstance(kind, StateCache)]
+        self._full_groups = [at for at, kind in groups if isinstance(kind, FullCache)]
         self._windows = [(at, kind) for at, kind in groups if isinstance(kind, WindowCache)]
         self._states = [(at, kind) for at, kind in groups if isinstance(kind, StateCache)]
         kinds = list(enumerate(layout.kinds))
@@ -128,9 +129,6 @@ class CacheManager:
         self.grow(seq, step, seq.computed + 1)
         if self._allocated(seq) <= seq.computed:
             return False
-        if seq.backup:  # a draft was rejected
-            step.restores += zip(seq.backup, self._running_state(seq), strict=True)
-            self.drop_backup(seq)
         if seq.checkpoints and seq.checkpoints[-1] == seq.computed:
             self._plan_checkpoint(seq, seq.checkpoints.pop())
             if blocks := self._save_state(seq, step):
@@ -160,15 +158,19 @@ class CacheManager:
         allocated = self._allocated(seq)
         return min(allocated, seq.checkpoints[-1]) if seq.checkpoints else allocated
 
-    def back_up(self, seq: Sequence, step: Step) -> bool:
-        """Before a row with drafts. False if there is no room, so that they cannot be tried."""
-        seq.backup = self._save_state(seq, step)
-        return bool(seq.backup) or not self._states
+    def note_drafted(self, seq: Sequence, start: int = 0) -> None:
+        """Later requests may use what a draft model has filled of its blocks, from ``start`` on."""
+        stop = min(seq.draft_computed // BLOCK_SIZE, seq.num_cached_blocks)
+        for group in self._full_groups:
+            self.pool.drafted.update(seq.tables[group][start // BLOCK_SIZE : stop])
 
-    def drop_backup(self, seq: Sequence) -> None:
-        if seq.backup:
-            self.pool.release(seq.backup)
-            seq.backup = []
+    def draft_prefix(self, seq: Sequence) -> int:
+        """How much of its cached prefix a draft model has run already."""
+        first, drafted = seq.draft_computed // BLOCK_SIZE, self.pool.drafted
+        for index in range(first, seq.resumed_at // BLOCK_SIZE):
+            if any(seq.tables[group][index] not in drafted for group in self._full_groups):
+                return index * BLOCK_SIZE
+        return seq.resumed_at
 
     def commit(self, seq: Sequence, end: int) -> None:
         """Its first ``end`` positions are final: cache their blocks, and trim its windows."""
@@ -226,11 +228,12 @@ class CacheManager:
             self.host.clear()
 
     def free(self, seq: Sequence) -> None:
+        if seq.draft_computed:
+            self.note_drafted(seq)
         # Steps run in order, so a step in flight is done with these before their next user starts.
         for table in seq.tables:
             self.pool.release([block for block in table if block != PADDING_BLOCK])
-        self.drop_backup(seq)
-        seq.tables, seq.checkpoints = [], []
+        seq.tables, seq.checkpoints, seq.draft_computed = [], [], 0
         if self.host:
             self.host.free(seq)
 
@@ -291,7 +294,7 @@ class CacheManager:
         if checkpoint:
             step.restores += zip(checkpoint, self._running_state(seq), strict=True)
             pool.release(checkpoint)
-        seq.num_cached_blocks, seq.computed = hit, position
+        seq.num_cached_blocks, seq.computed, seq.resumed_at = hit, position, position
         if self.host and hit:
             self._fetch(self.host, seq, tables, has_state=len(checkpoint) == len(keys))
         return True

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from shardwell.cluster.engine.lookup import Speculation
+from shardwell.cluster.engine.speculation import Speculation
 from shardwell.workers.checkpoint.source import Adapter, Source
 from shardwell.workers.config import RunnerConfig
 

@@ -31,7 +31,7 @@ class HostStores(ABC, Generic[D]):
         self._limits = 0, 0
         # All that shapes a cached byte or a packed weight, but for what a key covers.
         shaping = config.dtype, config.cache_dtype, config.max_model_len, config.num_token_ids
-        identity = repr((weights, config.device, config.reference_kernels, shaping))
+        identity = repr((weights, config.draft, config.device, config.reference_kernels, shaping))
         self._identity = sha256(identity.encode()).hexdigest()
 
     @abstractmethod

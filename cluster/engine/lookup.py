@@ -1,50 +1,26 @@
 """Prompt lookup: guess that a text goes on as it did the last time that it said the same."""
 
 from array import array
-from dataclasses import dataclass
+from itertools import cycle, islice
 
 _WIDTH = array("i").itemsize
-_LONGEST_REST = 32
-
-
-@dataclass(frozen=True)
-class Speculation:
-    max_drafts: int = 8
-    min_match: int = 3
-    max_match: int = 6
 
 
 class PromptLookup:
-    """One request's drafter. It drafts more after accepted guesses, and pauses after misses."""
+    """One request's."""
 
-    def __init__(self, settings: Speculation) -> None:
-        self._settings = settings
+    def __init__(self, min_match: int, max_match: int) -> None:
+        self._min_match, self._max_match = min_match, max_match
         self._text = bytearray()  # the tokens, so that searching runs in C
-        self._reach = min(3, settings.max_drafts)
-        self._rest = 0
-        self._next_rest = 1
 
-    def propose(self, tokens: list[int], limit: int) -> list[int]:
+    def propose(self, tokens: list[int], count: int) -> list[int]:
+        """The ``count`` tokens that should follow, or none."""
         self._text += array("i", tokens[len(self._text) // _WIDTH :]).tobytes()
-        if self._rest:
-            self._rest -= 1
-            return []
-        longest = min(self._settings.max_match, len(tokens) - 1)
-        for length in range(longest, self._settings.min_match - 1, -1):
-            follows = self._find(length)
-            if follows is not None:
-                return tokens[follows : follows + min(limit, self._reach)]
+        for length in range(min(self._max_match, len(tokens) - 1), self._min_match - 1, -1):
+            if (follows := self._find(length)) is not None:
+                # A match near the end means that the text is in a loop.
+                return list(islice(cycle(tokens[follows : follows + count]), count))
         return []
-
-    def record(self, proposed: int, accepted: int) -> None:
-        if accepted == proposed:
-            self._reach = min(2 * self._reach, self._settings.max_drafts)
-        else:
-            self._reach = max(accepted, self._reach // 2, 1)
-        if accepted:
-            self._next_rest = 1
-        else:
-            self._rest, self._next_rest = self._next_rest, min(2 * self._next_rest, _LONGEST_REST)
 
     def _find(self, length: int) -> int | None:
         """The position after the latest earlier occurrence of the last ``length`` tokens."""

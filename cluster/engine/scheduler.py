@@ -10,15 +10,16 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from operator import add
 from typing import Any
 
 from shardwell.cluster.engine.cache_manager import CacheManager, StateCheckpoint
+from shardwell.cluster.engine.drafting import Drafter, Drafts
 from shardwell.cluster.engine.fair_queue import FairQueue
 from shardwell.cluster.engine.host_cache import Distrust, HostCache, StoreContents
-from shardwell.cluster.engine.lookup import PromptLookup, Speculation
 from shardwell.cluster.engine.sequence import Failure, Grammar, Sequence
+from shardwell.cluster.engine.speculation import Speculation
 from shardwell.cluster.protocol import Delta, FinishReason, Request
 from shardwell.cluster.status import Counters, Load, Stage
 from shardwell.core.protocol import LAST_SAMPLED, LateMasks, Step, StepResult
@@ -97,6 +98,7 @@ class _Flight:
     sequences: list[Sequence] = field(default_factory=list)  # by row
     checkpoints: list[StateCheckpoint] = field(default_factory=list)
     loading: list[Sequence] = field(default_factory=list)  # admitted in it, with no row yet
+    drafts: Drafts | None = None  # None unless the drafter was asked
 
 
 class Scheduler:
@@ -128,6 +130,7 @@ class Scheduler:
             self.counters,
         )
         self.pool = self._cache.pool
+        self._drafter = config.speculation and Drafter(config.speculation, self._cache)
         self._flights: deque[_Flight] = deque()
         self._free_slots = list(reversed(range(self.config.max_num_seqs)))
         self._released: list[int] = []
@@ -157,9 +160,6 @@ class Scheduler:
         sampling = request.sampling
         if not self.config.prefix_caching:  # it finds only its own entries, under any driver
             seq.salt = f"{request.call or id}/{sampling.seed}"
-        plain = not (grammar or sampling.penalized or sampling.logprobs is not None)
-        if self.config.speculation and plain:
-            seq.lookup = PromptLookup(self.config.speculation)
         if sampling.pools and self.config.pooling:
             seq.pools_every_token = self.config.pooling.runs_whole_prompt
         self.sequences[id], seq.queued_at = seq, self._clock()
@@ -188,7 +188,15 @@ class Scheduler:
         flight = _Flight(Step(self._steps, [], [], [], []))
         step = flight.step
         prefilling = self._schedule_decodes(flight)
+        num_decodes = len(step.slots)
         self._schedule_prefills(flight, prefilling)
+        unverified = (self._flights and self._flights[0].drafts) or {}
+        if unverified:
+            step.provisional = [i for i, seq in enumerate(flight.sequences) if seq in unverified]
+        # Beside a prompt's chunk no arithmetic is idle, so a draft would cost what a token does.
+        if self._drafter and len(step.slots) == num_decodes > 0:
+            room, budget = partial(self._room, step), self.token_budget
+            flight.drafts = self._drafter.fill(step, flight.sequences, unverified, room, budget)
         if self.host:
             self.host.fill(step, alone=not self._flights)
             self._lockstep |= bool(step.unsampled) and self.host.contents.synchronous
@@ -256,10 +264,8 @@ class Scheduler:
                 counts.append(1)
                 tokens.append(seq.tokens[position] if position < known else LAST_SAMPLED)
                 seq.computed = position + 1
-                if seq.grammar or seq.lookup or seq.fault_count:
+                if seq.grammar or seq.fault_count:
                     self._prepare_draw(seq, step)
-                    if seq.lookup and known > seq.prompt_len:
-                        self._add_drafts(seq, seq.lookup, step)
         if len(self._waiting) > waiting:  # some were preempted
             self._running = [seq for seq in self._running if seq.slot >= 0]
         return prefilling
@@ -298,27 +304,19 @@ class Scheduler:
         return seq.end if seq.scaled_rope else min(seq.end, self.config.unscaled_window)
 
     def _prepare_draw(self, seq: Sequence, step: Step) -> None:
-        """For the step's last row, if it has a grammar, may guess ahead or is a suspect."""
+        """For the step's last row, if it has a grammar or is a suspect."""
         row = len(step.slots) - 1
-        if seq.lookup or seq.fault_count:
+        if seq.fault_count:
             self._lockstep = True  # its next step cannot be planned without this one's token
         if seq.grammar and step.tokens[-1] == LAST_SAMPLED:
             step.late_masks.append(row)
         elif seq.grammar and (mask := seq.grammar.mask()) is not None:
             step.masks[row] = mask
 
-    def _add_drafts(self, seq: Sequence, lookup: PromptLookup, step: Step) -> None:
-        """Guess ahead, but never at the cost of another request's token or blocks."""
-        row = len(step.slots) - 1
-        spare = self.token_budget - len(step.tokens) - (len(self._running) - row - 1)
-        limit = min(spare, self._horizon(seq) - seq.computed)
-        drafts = lookup.propose(seq.tokens, limit) if limit > 0 else []
-        drafts = drafts[: self._grow(seq, step, seq.computed + len(drafts)) - seq.computed]
-        if drafts and self._cache.back_up(seq, step):
-            step.drafts[row] = len(drafts)
-            step.counts[row] += len(drafts)
-            step.tokens += drafts
-            seq.computed += len(drafts)
+    def _room(self, step: Step, seq: Sequence, wanted: int) -> int:
+        """For drafts, which take only blocks that are free."""
+        end = min(seq.computed + wanted, self._horizon(seq))
+        return min(end, self._grow(seq, step, end)) - seq.computed
 
     def _schedule_prefills(self, flight: _Flight, prefilling: list[Sequence]) -> None:
         """Spend the rest of the budget on running prompts, and then on the queue.
@@ -356,7 +354,8 @@ class Scheduler:
             step.targets[row] = targets
         if end < len(seq.tokens):
             step.unsampled.append(row)
-        elif seq.grammar or seq.lookup or seq.fault_count:
+            step.next_tokens[row] = seq.tokens[end]
+        elif seq.grammar or seq.fault_count:
             self._prepare_draw(seq, step)
 
     def _admit(self, step: Step, short_only: bool) -> Sequence | None:
@@ -407,11 +406,13 @@ class Scheduler:
         step.new_requests.append(seq.new_request())
         return True
 
-    def commit(self, result: StepResult) -> list[Output]:
-        """Accept the result of the oldest step in flight."""
+    def commit(self, result: StepResult, seconds: float | None = None) -> list[Output]:
+        """Accept the result of the oldest step in flight. Its time sets the length of drafts."""
         flight = self._flights.popleft()
         step, outputs = flight.step, list[Output]()
         assert step.id == result.id
+        if self._drafter and flight.drafts is not None and seconds is not None:
+            self._drafter.observe(step, seconds)
         for seq in self._cache.commit_loads(result.store) if result.store else ():
             self._running.remove(seq)
             self._requeue(seq)
@@ -424,7 +425,13 @@ class Scheduler:
         for checkpoint in flight.checkpoints:
             self._cache.commit_checkpoint(checkpoint)
         # Rows that need more than "append a token" are few; finding them first keeps the loop lean.
-        special = {*step.unsampled, *step.drafts, *step.targets, *result.logprobs}
+        special = {
+            *step.unsampled,
+            *step.drafts,
+            *step.provisional,
+            *step.targets,
+            *result.logprobs,
+        }
         ends = map(add, step.starts, step.counts)
         plain = 0
         rows = zip(flight.sequences, ends, result.tokens, strict=True)
@@ -455,19 +462,14 @@ class Scheduler:
             return None
 
         drawn = [result.tokens[row]]
-        if seq.lookup and (proposed := step.drafts.get(row, 0)):
-            accepted = result.accepted.get(row, 0)
-            first = sum(step.counts[: row + 1]) - proposed
-            drawn[:0] = step.tokens[first : first + accepted]
-            end = seq.computed = end - proposed + accepted
-            if accepted < proposed and seq.backup:
-                # Its state has taken in the rejected tokens, so it goes back and runs the others.
-                end = seq.computed = seq.num_allocated_tokens = step.starts[row]
-            else:
-                self._cache.drop_backup(seq)
-            seq.lookup.record(proposed, accepted)
+        if row in step.provisional or row in step.drafts:
+            accepted, proposed = result.accepted.get(row, []), step.drafts.get(row, 0)
+            drawn[:0], end = accepted, len(seq.tokens) + len(accepted)
+            seq.computed -= proposed - len(accepted)
+            seq.draft_computed -= proposed - len(accepted)
+            seq.acceptance.record(proposed, len(accepted))
             self.counters.draft_tokens += proposed
-            self.counters.accepted_draft_tokens += accepted
+            self.counters.accepted_draft_tokens += len(accepted)
 
         delta = Delta([])
         if len(seq.tokens) == seq.prompt_len:

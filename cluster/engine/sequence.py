@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from shardwell.cluster.engine.block_pool import block_key
 from shardwell.cluster.engine.lookup import PromptLookup
+from shardwell.cluster.engine.speculation import Acceptance
 from shardwell.cluster.protocol import Request
 from shardwell.core.protocol import Logprobs, NewRequest
 from shardwell.kernels.shapes import BLOCK_SIZE
@@ -44,6 +45,7 @@ class Sequence:
         self.max_len = min(self.prompt_len + request.max_tokens, max_len)
         self.stop_tokens = frozenset(request.sampling.stop_token_ids)
         self.grammar: Grammar | None = None
+        self.acceptance = Acceptance()
         self.lookup: PromptLookup | None = None
         self.pools_every_token = False  # so that no cached block can stand in for any
         self.done = False
@@ -63,7 +65,8 @@ class Sequence:
         self.tables: list[list[int]] = []  # its blocks in each cache group
         self.checkpoints: list[int] = []  # positions at which to save its state, the next one last
         self.answer_checkpoint = 0  # in blocks: where its answer's latest checkpoint is
-        self.backup: list[int] = []  # its state before a draft, until that is accepted or undone
+        self.resumed_at = 0  # the first position that it ran in this slot
+        self.draft_computed = 0  # positions in a draft model's part of the cache
         self.num_cached_blocks = 0  # leading blocks that the prefix cache has been offered
         self.scaled_rope = True
         self.scores: list[Logprobs] = []
@@ -79,6 +82,24 @@ class Sequence:
         """Whether its prompt's logprobs are still owed, which no cached block can give."""
         wanted = self.request.sampling.prompt_logprobs is not None
         return wanted and len(self.tokens) == self.prompt_len
+
+    @property
+    def can_draft(self) -> bool:
+        """For the row that it has just been given. Drafting needs the slot to have run before."""
+        sampling = self.request.sampling
+        plain = not (self.grammar or sampling.penalized or sampling.logprobs is not None)
+        return plain and not self.fault_count and self.computed > self.resumed_at + 1
+
+    @property
+    def draft_limit(self) -> int:
+        """Where drafts must end, so that the driver knows its true position wherever it matters.
+
+        That is at a checkpoint of its state, and where ``min_tokens`` lifts its ban.
+        """
+        limit = self.checkpoints[-1] - 1 if self.checkpoints else self.end
+        first_stop = self.prompt_len + self.request.sampling.min_tokens
+        banned = self.stop_tokens and self.prompt_len < first_stop > len(self.tokens)
+        return min(limit, first_stop - 2) if banned else limit
 
     def use_rope(self, scaled: bool) -> None:
         if scaled != self.scaled_rope:

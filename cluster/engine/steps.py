@@ -68,7 +68,7 @@ class StepLoop:
     def _on_result(self, result: StepResult) -> None:
         step, now = self.in_flight.popleft(), self._clock()
         seconds, self._since = now - self._since, now
-        outputs = self._scheduler.commit(result)
+        outputs = self._scheduler.commit(result, seconds)
         if masks := self._scheduler.late_masks():
             self._executor.submit(masks)
         self.pump()

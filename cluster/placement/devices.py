@@ -130,7 +130,7 @@ class DeviceAllocator:
     ) -> bool:
         """Whether the model would run on just these."""
         config = deployment_config.runner
-        if len(reservations) not in memory.group_sizes(config.spec):
+        if len(reservations) not in memory.group_sizes(config.joint_spec):
             return False
 
         def usable(reservation: DeviceReservation) -> int:

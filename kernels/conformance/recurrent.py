@@ -27,6 +27,7 @@ class StateScene:
     mamba: bool = False
     shared_pages: bool = False
     fp8_pages: bool = False  # attention has an FP8 cache, so blocks are smaller
+    kept: Sequence[int] = ()  # the tokens are drafts, and the states take in only this many
 
 
 def draw_weights(trial: Trial, layout: StateLayout) -> DeltaWeights:
@@ -103,7 +104,12 @@ def recur(trial: Trial, scene: StateScene) -> None:
         tables = torch.full((len(sequences), size + 1), 2**26)  # stale entries are out of bounds
         tables[:count, :size], tables[count:] = owned.flip(0) + first_block, PADDING_BLOCK
         batch = state_batch(trial, tables, sequences)
+        if scene.kept:
+            batch = replace(batch, kept=trial.indices([0] * count), deferred=[])
         found = [mix(kernels, qkvz, ba, cache, batch)[scene.padding :]]
+        if batch.kept is not None and batch.deferred:
+            batch.kept.copy_(trial.indices(scene.kept))
+            batch.deferred[0]()
         untouched = cache.pages[first_block + bystander]
         trial.equal(untouched, torch.full_like(untouched, POISON))
         pages.check_margins(trial)
@@ -125,6 +131,7 @@ def _tiny_scenes() -> dict[str, StateScene]:
         "gated_delta, decode": StateScene(even, small, [(1, 1), (1, 9)], shared_pages=True),
         "gated_delta, uneven heads": StateScene(uneven, small, [(1, 2), (2, 2), (2, 7)]),
         "gated_delta, prefill": StateScene(StateLayout(small, 16, 3), small, [(9, 9), (18, 40)]),
+        "gated_delta, drafts": StateScene(even, small, [(2, 5), (4, 9)], kept=(2, 1)),
         "mamba": StateScene(
             replace(uneven, value_dim=8), small, [(1, 2), (2, 2), (9, 12)], mamba=True
         ),
@@ -144,6 +151,7 @@ def _real_scenes() -> dict[str, StateScene]:
         "gated_delta, prefill": StateScene(qwen, attention, mixed),
         "gated_delta, uneven heads": StateScene(shard, HeadLayout(8, 3, 100, 3), mixed),
         "gated_delta, 64-bit offsets": replace(decodes, first_block=beyond_32_bits),
+        "gated_delta, drafts": StateScene(qwen, attention, [(5, 9), (12, 70)], kept=(5, 9)),
         "mamba": StateScene(nemotron, attention, mixed, padding=2, mamba=True),
     }
 

@@ -162,12 +162,13 @@ class Mixers:
         weights: DeltaWeights | MambaWeights,
     ) -> Tensor:
         """``gated_delta`` or ``mamba``."""
+        batch.defer(lambda b, x, g: self.recur(x, g, cache, b, layout, weights), qkvz, gates)
         library = self._library(units.recurrent_unit, cache)
         heads, tokens, sequences = layout.heads, qkvz.shape[0], batch.seq_lens.shape[0]
         pages, stride = strided(cache.pages)
         states = (
             *(tokens, pages, stride // 4, layout.floats_per_block(pages.shape[1])),
-            *_sequences(batch),
+            *(*_sequences(batch), batch.kept),
             *(heads.num_heads, heads.num_kv_heads, heads.head_dim, layout.value_dim),
         )
         before: tuple[Tensor | None, bool]

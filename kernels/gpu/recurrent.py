@@ -22,7 +22,7 @@ _CONV_PARTS = 32  # programs that share one head of a long chunk
 _STRIP = 8
 _NORM_HEADS = 8  # for each program, of one token or of several
 
-_UNSPECIALISED = ["query_starts", "seq_lens", "table_rows", "block_tables", "table_width"]
+_UNSPECIALISED = ["query_starts", "seq_lens", "table_rows", "block_tables", "table_width", "kept"]
 
 
 @triton.jit
@@ -30,6 +30,18 @@ def _locate(table, index, inside, BLOCK_STRIDE: tl.constexpr, BLOCK_FLOATS: tl.c
     """Where in the cache the floats ``index`` of a state lie."""
     block = tl.load(table + index // BLOCK_FLOATS, inside, 0)
     return block.to(tl.int64) * BLOCK_STRIDE + index % BLOCK_FLOATS
+
+
+@triton.jit
+def _extent(sequence, query_starts, seq_lens, kept):
+    """The tokens to run, whether a state comes before them, and whether it is to take them in."""
+    start = tl.load(query_starts + sequence)
+    tokens = tl.load(query_starts + sequence + 1) - start
+    has_state = tl.load(seq_lens + sequence) > tokens
+    count = tokens
+    if kept is not None:
+        count = tl.load(kept + sequence)
+    return start, tl.where(count > 0, count, tokens), has_state, count > 0
 
 
 @triton.jit
@@ -50,7 +62,7 @@ def _conv_inputs(
 @triton.jit(do_not_specialize=[*_UNSPECIALISED, "first"])
 def _causal_conv(
     mixed, qkvz, weights, bias, L2_NORM: tl.constexpr,
-    cache, query_starts, seq_lens, table_rows, block_tables, table_width,
+    cache, query_starts, seq_lens, table_rows, block_tables, table_width, kept,
     BLOCK_STRIDE: tl.constexpr, BLOCK_FLOATS: tl.constexpr, VALUE_HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     first, PAST: tl.constexpr, PADDED: tl.constexpr, TOKENS: tl.constexpr,
@@ -69,9 +81,7 @@ def _causal_conv(
     real = feature < tl.where(is_value, VALUE_DIM, KEY_DIM)
     channel = tl.minimum(head, 2 * KEY_HEADS) * KEY_DIM + feature
     channel += tl.maximum(head - 2 * KEY_HEADS, 0) * VALUE_DIM
-    start = tl.load(query_starts + sequence)
-    tokens = tl.load(query_starts + sequence + 1) - start
-    has_state = tl.load(seq_lens + sequence) > tokens
+    start, tokens, has_state, saves = _extent(sequence, query_starts, seq_lens, kept)
     table = block_tables + tl.load(table_rows + sequence).to(tl.int64) * table_width
     inputs = qkvz + start.to(tl.int64) * STRIDE + channel
     saved = VALUE_HEADS * KEY_DIM * VALUE_DIM + channel
@@ -103,7 +113,7 @@ def _causal_conv(
             )  # fmt: skip
             place = _locate(table, saved + row * CHANNELS, real, BLOCK_STRIDE, BLOCK_FLOATS)
             tl.debug_barrier()  # every warp has read the row that this replaces
-            tl.store(cache + place, latest, real)
+            tl.store(cache + place, latest, real & saves)
 
 
 @triton.jit
@@ -120,9 +130,9 @@ def _token_inputs(q, v, b, exists, real_rows, real_columns, K_OFFSET, A_OFFSET):
 @triton.jit(do_not_specialize=[*_UNSPECIALISED, "group_size", "group_offset"])
 def _recur(
     out, mixed, ba, a_log, dt_bias, skip, cache, query_starts, seq_lens, table_rows, block_tables,
-    table_width, BLOCK_STRIDE: tl.constexpr, BLOCK_FLOATS: tl.constexpr, VALUE_HEADS: tl.constexpr,
-    KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    group_size, group_offset, PADDED: tl.constexpr, STRIP: tl.constexpr,
+    table_width, kept, BLOCK_STRIDE: tl.constexpr, BLOCK_FLOATS: tl.constexpr,
+    VALUE_HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr, group_size, group_offset, PADDED: tl.constexpr, STRIP: tl.constexpr,
 ):  # fmt: skip
     """One sequence, in ``STRIP`` columns of one value head. Columns do not affect each other.
 
@@ -140,9 +150,7 @@ def _recur(
     column = tl.program_id(0) % STRIPS * STRIP + tl.arange(0, STRIP)[None, :]
     real_rows = row < KEY_DIM
     real_columns = column < VALUE_DIM
-    start = tl.load(query_starts + sequence)
-    tokens = tl.load(query_starts + sequence + 1) - start
-    has_state = tl.load(seq_lens + sequence) > tokens
+    start, tokens, has_state, saves = _extent(sequence, query_starts, seq_lens, kept)
     table = block_tables + tl.load(table_rows + sequence).to(tl.int64) * table_width
     block = tl.load(table + (head * KEY_DIM + row) // BLOCK_ROWS, real_rows, 0).to(tl.int64)
     stored = cache + block * BLOCK_STRIDE + (head * KEY_DIM + row) % BLOCK_ROWS * VALUE_DIM + column
@@ -179,7 +187,7 @@ def _recur(
         tl.store(out + column, y, real_columns)
         out += VALUE_HEADS * VALUE_DIM
         q, k, v, b, a = next_q, next_k, next_v, next_b, next_a
-    tl.store(stored, state, real_rows & real_columns)
+    tl.store(stored, state, real_rows & real_columns & saves)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -212,6 +220,9 @@ def mix(
     weights: DeltaWeights | MambaWeights,
 ) -> None:
     """``gated_delta`` or ``mamba``, into ``out``."""
+    batch.defer(
+        lambda b, x, g: mix(b, x.new_empty(out.shape), x, g, pages, layout, weights), qkvz, ba
+    )
     conv_bias = skip = norm = None
     if isinstance(weights, MambaWeights):
         conv_bias, skip, eps = weights.conv_bias, weights.skip, 0.0
@@ -220,7 +231,7 @@ def mix(
     heads, tokens, cache = layout.heads, len(qkvz), pages.view(torch.float32)
     states = (
         cache, batch.query_starts, batch.seq_lens, batch.table_rows,
-        batch.block_tables, batch.block_tables.stride(0),
+        batch.block_tables, batch.block_tables.stride(0), batch.kept,
         cache.stride(0), layout.floats_per_block(pages.shape[1]),
         heads.num_heads, heads.num_kv_heads, heads.head_dim, layout.value_dim,
     )  # fmt: skip

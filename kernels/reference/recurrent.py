@@ -21,6 +21,7 @@ def mix(
     max_tokens: int | None = None,
 ) -> Tensor:
     """``max_tokens`` bounds the temporaries, by taking that many tokens at a time."""
+    batch.defer(lambda b, x, g: mix(x, g, pages, b, layout, weights, max_tokens), qkvz, gates)
     out = qkvz.new_empty(len(qkvz), layout.value_width)
     starts = batch.query_starts.tolist()
     sequences = zip(batch.seq_lens.tolist(), batch.table_rows.tolist(), strict=True)
@@ -30,7 +31,8 @@ def mix(
         recurrent, history = state.read(pages, blocks, layout)
         if length == end - begin:
             recurrent, history = torch.zeros_like(recurrent), torch.zeros_like(history)
-        for rows in _spans(begin, end, max_tokens or end - begin):
+        kept = end - begin if batch.kept is None else int(batch.kept[index])
+        for rows in _spans(begin, begin + kept if kept else end, max_tokens or end - begin):
             qkv, z = qkvz[rows, : layout.channels].float(), qkvz[rows, layout.channels :].float()
             inputs = torch.cat([history, qkv])
             history = inputs[len(qkv) :]
@@ -42,7 +44,8 @@ def mix(
                 y = _delta_rule(F.silu(mixed), gates[rows].float(), recurrent, layout, weights)
                 y = F.rms_norm(y, y.shape[-1:], weights.norm, weights.eps)
             out[rows] = y.flatten(1) * F.silu(z)
-        state.write(pages, blocks, layout, recurrent, history)
+        if kept:
+            state.write(pages, blocks, layout, recurrent, history)
     return out
 
 

@@ -1,13 +1,16 @@
 #!/usr/bin/env python3
-"""Measure one stream with speculation on and off. Exits 1 if it changes any answer."""
+"""Measure speculation, on against off. Exits 1 if it changes any answer."""
 
+import shlex
 import sys
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
 from statistics import median
 
 import harness
 from harness import Server, note, print_table, spread, verdict
-from workloads import decode_rate, flawless, warm_up
+from workloads import MANY_STREAMS, decode_rate, flawless, warm_up
 
 from shardwell.cluster.bench.client import Answer, BenchTarget
 from shardwell.cluster.bench.load import LoadSpec, run_load
@@ -49,8 +52,19 @@ TASKS = (
             f"Repeat this text exactly, word for word.\n\n{PROSE}",
         ),
     ),
-    Task("writing", 0.95, ("Write a story about a lighthouse.", "Explain how vaccines work.")),
+    Task(
+        "chat",
+        0.95,
+        (
+            "Write a story about a lighthouse.",
+            "Explain how vaccines work.",
+            "What should I pack for a week of hiking in the rain?",
+            "Write a Python function that merges two sorted lists.",
+        ),
+    ),
 )
+TARGET_WITH_A_MODEL = 1.4
+BUSY = "streams"  # the task in which drafts cannot help, and must not cost
 SAMPLING = {"greedy": {"temperature": 0}, "seeded": {"temperature": 0.7, "seed": 1}}
 
 
@@ -72,27 +86,48 @@ def main() -> None:
     parser.add_argument("--tp", type=int, default=1, help="the TP size")
     parser.add_argument("--config", default='{"method": "ngram"}', help="speculative_config")
     parser.add_argument("--max-tokens", type=int, default=128, help="the longest answer")
+    names = [*(task.name for task in TASKS), BUSY]
+    parser.add_argument("--tasks", nargs="+", choices=names, default=names)
+    parser.add_argument("--flags", default="", help="more flags for both servers")
     options = parser.parse_args()
     harness.confine(options.cores)
 
-    cases = [(task, Result(task.name, name, task.target)) for task in TASKS for name in SAMPLING]
-    flags = ["--device", "cpu", "-tp", options.tp]
+    tasks = [task for task in TASKS if task.name in options.tasks]
+    if "ngram" not in options.config:
+        tasks = [replace(task, target=TARGET_WITH_A_MODEL) for task in tasks]
+    cases = [(task, Result(task.name, name, task.target)) for task in tasks for name in SAMPLING]
+    busy = [Result(f"{MANY_STREAMS.streams} streams", "greedy", 0.95)] * (BUSY in options.tasks)
+    flags = ["--device", "cpu", "-tp", options.tp, *shlex.split(options.flags)]
     with (
         harness.shardwell(options.model, *flags) as off,
         harness.shardwell(options.model, *flags, "--speculative-config", options.config) as on,
     ):
         warm_up(off.url)
         warm_up(on.url)
-        for _ in range(options.repeats):
+        for turn in range(options.repeats):
             for task, result in cases:
                 compare(off, on, task, options.max_tokens, result)
+            for result in busy:
+                work = MANY_STREAMS.shortened(options.max_tokens)
+                with counting(on, result):
+                    for server, rates in [(off, result.off), (on, result.on)][:: (-1) ** turn]:
+                        rates.append(work.measure(server.url))
 
-    results = [result for _, result in cases]
+    results = [result for _, result in cases] + busy
     harness.save(options, config=options.config, results=list(map(asdict, results)))
-    header = ["Decode tokens/s", "Off", "On", "Drafts accepted", "Output", "Ratio", "Target", ""]
+    header = ["Tokens/s", "Off", "On", "Drafts accepted", "Output", "Ratio", "Target", ""]
     print_table(header, map(row_of, results))
     if not all(result.same_output for result in results):
         sys.exit("Speculation changed an answer.")
+
+
+@contextmanager
+def counting(server: Server, result: Result) -> Iterator[None]:
+    before = server.status()["counters"]
+    yield
+    after = server.status()["counters"]
+    result.drafted += after["draft_tokens"] - before["draft_tokens"]
+    result.accepted += after["accepted_draft_tokens"] - before["accepted_draft_tokens"]
 
 
 def compare(off: Server, on: Server, task: Task, max_tokens: int, result: Result) -> None:
@@ -103,11 +138,9 @@ def compare(off: Server, on: Server, task: Task, max_tokens: int, result: Result
         run = run_load(BenchTarget(server.url), LoadSpec([prompt], fields, chat=True))
         return flawless(run).answers[0]
 
-    before = on.status()["counters"]
-    plain, drafted = zip(*((ask(off, each), ask(on, each)) for each in task.prompts), strict=True)
-    after = on.status()["counters"]
-    result.drafted += after["draft_tokens"] - before["draft_tokens"]
-    result.accepted += after["accepted_draft_tokens"] - before["accepted_draft_tokens"]
+    with counting(on, result):
+        pairs = [(ask(off, each), ask(on, each)) for each in task.prompts]
+    plain, drafted = zip(*pairs, strict=True)
     result.texts = [each.text for each in plain]
     result.same_output &= result.texts == [each.text for each in drafted]
     result.off.append(decode_rate(plain))
@@ -123,7 +156,7 @@ def row_of(result: Result) -> list[object]:
         spread(result.off),
         spread(result.on),
         f"{result.accepted} of {result.drafted}",
-        "same" if result.same_output else "DIFFERENT",
+        ("same" if result.same_output else "DIFFERENT") if result.texts else "",
         f"{value:.2f}",
         result.target,
         verdict(value >= result.target),

@@ -8,6 +8,9 @@ from msgspec import Struct
 
 #: Stands in ``Step.tokens`` for the token that the slot sampled last, which is still on the device.
 LAST_SAMPLED = -1
+#: Stands for a draft that the ranks make themselves, with their draft model or MTP head.
+DRAFTED = -2
+MAX_DRAFTS = 32
 
 #: Of the hash that names a block by its tokens.
 KEY_BYTES = 16
@@ -100,9 +103,9 @@ class Step(Struct, array_like=True, tag=0):
     new_blocks: list[tuple[int, int, list[int]]] = []
     released: list[int] = []  # slots that fell empty since the last step; applied first
     unsampled: list[int] = []  # rows that end inside their prompt
-    # The row's last n tokens are guesses. It samples at the n + 1 last positions, and keeps draws
-    # up to and including the first that differs from the next guess. Never with penalties,
-    # masks or logprobs, and the slot's next step does not use LAST_SAMPLED.
+    # The row's last n tokens are drafts. It samples at all n + 1 positions, and keeps draws up to
+    # and including the first that differs from the next draft. Never with penalties, masks or
+    # logprobs, and only in a step of decodes.
     drafts: dict[int, int] = {}
     masks: dict[int, bytes] = {}  # allowed ids: bit ``id % 8`` of byte ``id // 8``
     # Prompt logprobs: the tokens that follow each of the row's last ``len(targets)`` positions,
@@ -116,6 +119,12 @@ class Step(Struct, array_like=True, tag=0):
     restores: list[tuple[int, int]] = []
     saves: list[tuple[int, int]] = []
     store: StoreOps | None = None  # a step that has this need have no rows
+    # Rows whose start assumes that the step before accepted all of their slot's drafts. They begin
+    # earlier by as many as it rejected.
+    provisional: list[int] = []
+    # (slot, start, tokens) that the draft model runs first, to fill its part of the cache.
+    catch_up: list[tuple[int, int, list[int]]] = []
+    next_tokens: dict[int, int] = {}  # the token after each unsampled row, for an MTP head
 
 
 class LateMasks(Struct, array_like=True, tag=1):
@@ -137,7 +146,7 @@ class StepResult(Struct, array_like=True):
 
     id: int
     tokens: list[int] = []  # one for each row: its last kept draw; meaningless where unsampled
-    accepted: dict[int, int] = {}  # how many of the row's drafts were kept before that draw
+    accepted: dict[int, list[int]] = {}  # the row's drafts that were kept before that draw
     non_finite: list[int] = []  # rows, sampled or not, whose activations or logits went non-finite
     logprobs: dict[int, Logprobs] = {}
     prompt_logprobs: dict[int, list[Logprobs]] = {}  # one for each of the row's targets

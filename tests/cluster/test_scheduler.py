@@ -4,7 +4,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardwell.cluster.engine.lookup import PromptLookup, Speculation
 from shardwell.cluster.engine.scheduler import FAULTS_TO_ISOLATE, Scheduler, SchedulerConfig
 from shardwell.cluster.protocol import Request
 from shardwell.core.protocol import Sampling
@@ -250,16 +249,3 @@ def test_a_request_that_no_longer_fits_after_a_shrink_fails_alone():
     assert id == 0 and "101" in failure.message and "64" in failure.message
     rig.finish()
     assert rig.ends == {1: "length"}
-
-
-def test_lookup_continues_the_latest_match_and_rests_after_a_miss():
-    lookup = PromptLookup(Speculation(4, 2, 3))
-    tokens = [1, 2, 3, 4, 5, 1, 2, 6, 7, 8, 9, 1, 2]
-    assert lookup.propose(tokens, 9) == [6, 7, 8]
-    lookup.record(3, 0)
-    assert lookup.propose(tokens, 9) == []
-    assert lookup.propose(tokens, 9) == [6]
-
-
-def test_lookup_ignores_matches_that_straddle_tokens():
-    assert PromptLookup(Speculation(4, 1, 1)).propose([256, 0, 7, 1], 4) == []

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from shardwell.cluster.engine.followers import Followers
 from shardwell.cluster.engine.grammar import LlguidanceGrammar, load_vocabulary
-from shardwell.cluster.engine.lookup import Speculation
+from shardwell.cluster.engine.speculation import Speculation
 from shardwell.cluster.protocol import Constraint
 from shardwell.parallel.group import GroupError
 from shardwell.workers.checkpoint.source import locate_adapter

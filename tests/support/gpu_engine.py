@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from shardwell.cluster.engine.local import LocalEngine
-from shardwell.cluster.engine.lookup import Speculation
+from shardwell.cluster.engine.speculation import Speculation
 from shardwell.cluster.protocol import Request
 from shardwell.core.protocol import Sampling
 from shardwell.kernels.gpu import GpuKernels

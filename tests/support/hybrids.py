@@ -6,8 +6,10 @@ import signal
 from unittest import mock
 
 from shardwell.cluster.engine import cache_manager
-from shardwell.cluster.engine.lookup import PromptLookup, Speculation
+from shardwell.cluster.engine.drafting import Drafter
+from shardwell.cluster.engine.speculation import Speculation
 from shardwell.cluster.gpu_check.sections.engine import _forbid_sync
+from tests.support.drafts import drafting
 from tests.support.engines import (
     assert_matches,
     hf_logits,
@@ -110,12 +112,16 @@ class Tour:
         asked, right = request(self.prompt, self.tokens + 4), itertools.cycle([1, 3, 0])
         answer = hf_greedy(self.model, asked)
 
-        def propose(lookup, tokens, limit):
-            count, guesses = next(right), answer[len(tokens) :][: min(limit, 3)]
+        def look_up(drafter, seq, unverified):
+            first = len(seq.tokens)
+            if seq.computed > first:  # a step is in flight
+                pairs = zip(unverified, answer[first:], strict=False)
+                first += 1 + len([*itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)])
+            count, guesses = next(right), [*answer[first:], 0, 0, 0][:3]
             return guesses[:count] + [token ^ 1 for token in guesses[count:]]
 
         self.engine.reset(speculation=Speculation())
-        with mock.patch.object(PromptLookup, "propose", propose):
+        with mock.patch.object(Drafter, "_look_up", look_up), drafting(3):
             self.check([asked])
         counters = self.engine.scheduler.counters
         assert 0 < counters.accepted_draft_tokens < counters.draft_tokens

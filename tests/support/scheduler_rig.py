@@ -6,15 +6,21 @@ from unittest import mock
 from hypothesis import strategies as st
 
 from shardwell.cluster.engine import cache_manager
-from shardwell.cluster.engine.lookup import Speculation
 from shardwell.cluster.engine.scheduler import FAULTS_TO_ISOLATE, Scheduler, SchedulerConfig
 from shardwell.cluster.engine.sequence import Failure
+from shardwell.cluster.engine.speculation import Speculation
 from shardwell.cluster.protocol import Request
 from shardwell.core.protocol import Sampling
 from shardwell.workers.cache import CacheLayout, FullCache, Need, StateCache, WindowCache
 from tests.support.toy_runner import ToyRunner, expected_output
 
 VOCAB = 3  # so small that prefixes are shared and guesses come true
+SPECULATIONS = [
+    Speculation(20, 1, 3),
+    Speculation(5, method="mtp"),
+    Speculation(5, method="draft_model", balance_tokens=2, draft_share=0.01),
+    Speculation(5, method="draft_model"),
+]
 
 
 class Rig:
@@ -42,8 +48,9 @@ class Rig:
                 self.ends[id] = output.finish_reason
 
     def crash(self):
-        layout = self.scheduler.config.cache
-        self.runner = ToyRunner(VOCAB, layout, self.store)
+        layout, speculation = self.scheduler.config.cache, self.scheduler.config.speculation
+        draft_model = speculation and speculation.method == "draft_model"
+        self.runner = ToyRunner(VOCAB, layout, self.store, draft_model)
         self.results.clear()
         assert self.scheduler.restart(store=self.store and self.store.open(layout)) == []
 
@@ -92,7 +99,7 @@ configs = st.fixed_dictionaries(
         "max_num_batched_tokens": st.sampled_from([1, 5, 16, 200]),
         "prefix_caching": st.booleans(),
         "unscaled_window": st.sampled_from([0, 0, 32, 41]),
-        "speculation": st.sampled_from([None, Speculation(20, 1, 3)]),
+        "speculation": st.sampled_from([None, *SPECULATIONS]),
     }
 )
 MISHAPS = ["abort", "crash", "fault", "suspect"]
@@ -150,6 +157,8 @@ def live_through(config, todo, history):
 
 def live_with(kinds, config, todo, history):
     """The same with these kinds of cache, and states saved often."""
+    if config["speculation"] and config["speculation"].method == "draft_model":
+        kinds = [*kinds, FULL]  # its own layers
     cache = CacheLayout.of([*map(Need, kinds)], config["max_num_batched_tokens"])
     blocks = cache.request_blocks(16 * (config["num_blocks"] - 1)) + 1
     intervals = {"PROMPT_INTERVAL": 32, "ANSWER_INTERVAL": 32, "LEAST_SAVING": 16}

@@ -8,9 +8,9 @@ from itertools import pairwise
 from zlib import crc32
 
 from shardwell.cluster.engine.host_cache import StoreContents
-from shardwell.core.protocol import LAST_SAMPLED, Logprobs, StepResult, StoreReport
+from shardwell.core.protocol import DRAFTED, LAST_SAMPLED, Logprobs, StepResult, StoreReport
 from shardwell.kernels.shapes import BLOCK_SIZE, PADDING_BLOCK
-from shardwell.workers.cache import CacheLayout, StateCache
+from shardwell.workers.cache import CacheLayout, FullCache, StateCache
 
 NAN_TOKEN = 1000
 
@@ -86,14 +86,16 @@ class ToyStore:
 class ToyRunner:
     """A position's entry is the hash up to it, so every cache group must agree on what it holds."""
 
-    def __init__(self, vocab, layout=None, store=None):
-        self.store = store
+    def __init__(self, vocab, layout=None, store=None, draft_model=False):
+        self.store, self.draft_model = store, draft_model
+        self.draft_blocks, self.rejected, self.before_last = {}, {}, {}
         self.vocab, self.groups = vocab, (layout or CacheLayout()).groups
         self.blocks, self.slots, self.tables, self.last = {}, {}, {}, {}
 
     def run(self, step):
         for slot in step.released:
             self.slots.pop(slot, None)
+            self.before_last.pop(slot, None)
         for new in step.new_requests:
             assert new.slot not in self.slots
             self.slots[new.slot], self.tables[new.slot] = new, [[] for _ in self.groups]
@@ -106,8 +108,12 @@ class ToyRunner:
         assert len(set(step.slots)) == len(step.slots)
         assert sum(step.counts) == len(step.tokens) and all(step.counts) and (step.counts or report)
         result, tokens = StepResult(step.id, store=report), iter(step.tokens)
+        for slot, start, missed in step.catch_up:
+            self._run_draft_model(slot, start, missed)
+        rejected, self.rejected = self.rejected, {}
         for row, count in enumerate(step.counts):
-            self._run_row(step, row, [next(tokens) for _ in range(count)], result)
+            lag = rejected[step.slots[row]] if row in step.provisional else 0
+            self._run_row(step, row, lag, [next(tokens) for _ in range(count)], result)
         assert all(self.blocks[block] is before for block, before in being_read.items())
         return result
 
@@ -135,30 +141,55 @@ class ToyRunner:
         held = {key: value for key, value in self.blocks.get(block, {}).items() if key[0] == group}
         self.blocks[block] = held | {(group, place): entry}
 
-    def _run_row(self, step, row, tokens, result):
-        slot, start = step.slots[row], step.starts[row]
+    def _run_draft_model(self, slot, start, tokens):
+        """It reads all that it has run before. Returns the hash up to the last token."""
+        new, table = self.slots[slot], self.tables[slot][self.groups.index(FullCache())]
+        state = root(new.adapter, new.scaled_rope)
+        for position in range(start + len(tokens)):
+            place = table[position // BLOCK_SIZE], position % BLOCK_SIZE
+            if position >= start:
+                self.draft_blocks[place] = tokens[position - start], state
+            token, before = self.draft_blocks[place]
+            assert before == state
+            state = chain(state, token)
+        return state
+
+    def _draft(self, slot, start, tokens, state):
+        """Mostly right. ``state`` is the hash before ``start``."""
+        run = [self.before_last[slot]]  # which only a step in this slot leaves
+        for at in range(1, len(tokens)):
+            state = chain(state, tokens[at - 1])
+            if self.draft_model:
+                assert self._run_draft_model(slot, start - 1, run + tokens[:at]) == state
+            right = draw(state, self.slots[slot].sampling.seed, self.vocab)
+            tokens[at] = (right + (state % 5 == 0)) % self.vocab
+
+    def _run_row(self, step, row, lag, tokens, result):
+        slot, start = step.slots[row], step.starts[row] - lag
         if tokens[0] == LAST_SAMPLED:
             tokens[0] = self.last[slot]
-        past, draws = self._past(slot, start), []
+        past, pasts, draws = self._past(slot, start), [], []
+        if DRAFTED in tokens:
+            self._draft(slot, start, tokens, past[0])
         tables = list(enumerate(zip(self.groups, self.tables[slot], strict=True)))
         for position, token in enumerate(tokens, start):
-            past = chain(past[0], token), past[1] or token == NAN_TOKEN
+            pasts.append(past := (chain(past[0], token), past[1] or token == NAN_TOKEN))
             draws.append(draw(past[0], self.slots[slot].sampling.seed, self.vocab))
             column, offset = divmod(position, BLOCK_SIZE)
             for group, (kind, table) in tables:
-                if isinstance(kind, StateCache):
-                    for place, block in enumerate(table):
-                        self._write(block, group, place, past)
-                else:
+                if not isinstance(kind, StateCache):
                     self._write(table[column], group, offset, (token, past))
-        if past[1]:
+        kept = len(tokens) - 1
+        if drafts := step.drafts.get(row, 0):
+            assert drafts == kept
+            kept = next((at for at in range(drafts) if draws[at] != tokens[at + 1]), drafts)
+            result.accepted[row], self.rejected[slot] = draws[:kept], drafts - kept
+        for group, (kind, table) in tables:
+            for place, block in enumerate(table if isinstance(kind, StateCache) else ()):
+                self._write(block, group, place, pasts[kept])
+        if pasts[kept][1]:
             result.non_finite.append(row)
-        drafts, accepted = step.drafts.get(row, 0), 0
-        while accepted < drafts and draws[accepted - drafts - 1] == tokens[accepted - drafts]:
-            accepted += 1
-        if drafts:
-            result.accepted[row] = accepted
-        self.last[slot] = draws[accepted - drafts - 1]
+        self.before_last[slot], self.last[slot] = tokens[kept], draws[kept]
         result.tokens.append(self.last[slot])
         if row in step.targets:
             result.prompt_logprobs[row] = [Logprobs(-t, [], []) for t in step.targets[row]]

@@ -22,6 +22,7 @@ _RENAMED = (
     ("language_model.", ""),
     ("model.language_model.", "model."),
     ("backbone.", "model."),
+    ("model.mtp.", "mtp."),
     ("model.blocks.", "model.layers."),  # Kimi K2.5, once transformers has saved it again
     ("model.embeddings.", f"{EMBEDDING}."),
     ("model.norm_f.", "model.norm."),

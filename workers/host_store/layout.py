@@ -65,14 +65,18 @@ def entry_layouts(config: RunnerConfig, world_size: int) -> list[EntryLayout]:
     """One for each kind of cache. But for ``kind``, they are the same at any ``world_size``."""
     layout, (whole,) = config.cache_layout(world_size), config.spec.shards(1)
     entries = []
+    homes, mixers = layout.homes, [layer.mixer for layer in config.joint_spec.layers]
     for kind in layout.kinds:
         layers: dict[HeadLayout | StateLayout, list[int]] = {}
-        for index, (layer, home) in enumerate(zip(config.spec.layers, layout.homes, strict=True)):
-            if (mixer := layer.mixer) and home and home.group in kind.groups:
-                if isinstance(mixer, AnyAttention):
-                    layers.setdefault(mixer.heads(whole).layout, []).append(index)
-                else:
-                    layers.setdefault(mixer.layout(whole), []).append(index)
+        members = [at for at, home in enumerate(homes) if home and home.group in kind.groups]
+        if config.draft_model:
+            # Its part of a block may never have been written. But no entry can be empty.
+            members = [at for at in members if at < config.spec.num_layers] or members[:1]
+        for index in members:
+            if isinstance(mixer := mixers[index], AnyAttention):
+                layers.setdefault(mixer.heads(whole).layout, []).append(index)
+            elif mixer:
+                layers.setdefault(mixer.layout(whole), []).append(index)
         entries.append(_entry_layout(kind, layers, CACHE_BYTES[config.cache_dtype]))
     return entries
 
@@ -118,8 +122,8 @@ def size_store(
     config: RunnerConfig, world_size: int, ranks: Sequence[int], budget: int
 ) -> StoreSize:
     """For a host that has these ranks."""
-    spec, shards = config.spec, config.spec.shards(world_size)
-    weights = sum(spec.weight_bytes(shards[rank], config.dtype, config.device) for rank in ranks)
+    shards = config.spec.shards(world_size)
+    weights = sum(config.weight_bytes(shards[rank]) for rank in ranks)
     if weights > budget * _WEIGHTS_SHARE:
         weights = 0
     entries = entry_layouts(config, world_size)
@@ -133,8 +137,8 @@ def size_store(
 
 def copy_limits(config: RunnerConfig, world_size: int) -> tuple[int, int]:
     """In device blocks: the most that a step loads, and the most that are being saved at once."""
-    layout, spec = config.cache_layout(world_size), config.spec
-    page = max(spec.page_bytes(shard, config.cache_dtype) for shard in spec.shards(world_size))
+    layout = config.cache_layout(world_size)
+    page = max(map(config.page_bytes, config.spec.shards(world_size)))
     block_bytes, largest = layout.depth * page, max(kind.num_blocks for kind in layout.kinds)
     tokens = config.max_num_batched_tokens + BLOCK_SIZE * config.max_num_seqs
     two_steps = 2 * (blocks_for(tokens) * len(layout.groups) + 2 * largest)

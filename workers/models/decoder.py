@@ -15,6 +15,7 @@ from shardwell.workers.cache import CacheLayout
 from shardwell.workers.checkpoint.source import Adapter
 from shardwell.workers.models.family import Scales
 from shardwell.workers.models.lora import AdapterSet
+from shardwell.workers.models.mtp import MtpModule
 from shardwell.workers.models.parts.layer import DecoderLayer
 from shardwell.workers.models.parts.norms import NormModule
 
@@ -52,8 +53,10 @@ class CausalLM:
     adapters: AdapterSet
     cache_layout: CacheLayout
     page_bytes: int
-    layer_caches: Sequence[LayerCache]
+    layer_caches: Sequence[LayerCache]  # its own layers', and then its draft's
     unscaled_rope_offset: int  # added to a position to get its row in the unscaled table
+    first_layer: int = 0  # a draft model's layers follow its model's in the cache
+    draft: "CausalLM | MtpModule | None" = None
 
     def allocate_caches(self, num_blocks: int) -> Caches:
         layout = self.cache_layout
@@ -69,9 +72,8 @@ class CausalLM:
         """
         residual = self.embedding.embed(batches[0], self.embedding_scale)
         update = None
-        for layer, home, cache in zip(
-            self.layers, self.cache_layout.homes, caches.layers, strict=True
-        ):
+        for index, layer in enumerate(self.layers, self.first_layer):
+            home, cache = self.cache_layout.homes[index], caches.layers[index]
             update = layer(update, residual, batches[home.group if home else 0], cache)
         return self.final_norm.of_sum(update, residual)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shardwell.workers.checkpoint.json_config import JsonConfig
+from shardwell.workers.models.mtp import Mtp
 from shardwell.workers.models.parts import Attention, LayerSpec
 from shardwell.workers.models.rope_spec import with_rope
 
@@ -34,6 +35,8 @@ class Family:
     multimodal: tuple[str, str] | None = None
     scales: Callable[[JsonConfig], Scales] = lambda _: Scales()
     overflows_float16: bool = False
+    #: Where its checkpoints keep their multi-token-prediction head, if they have one.
+    mtp: Callable[[Sequence[LayerSpec]], Mtp] | None = None
 
 
 def layer_types(

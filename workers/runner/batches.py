@@ -12,8 +12,8 @@ from shardwell.core.protocol import LAST_SAMPLED
 from shardwell.kernels.arguments import Batch
 from shardwell.kernels.shapes import BLOCK_SIZE
 from shardwell.workers.runner.block_table import BlockTable
-from shardwell.workers.runner.scheduled_batch import ScheduledBatch
-from shardwell.workers.runner.transfer import Ints, Transfers
+from shardwell.workers.runner.scheduled_batch import BEFORE_LAST, ScheduledBatch
+from shardwell.workers.runner.transfer import Flags, Ints, Transfers
 
 # Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes.
 _ALIGNMENT = 4
@@ -40,7 +40,7 @@ class _Views:
 
 
 class BatchBuilder:
-    """Also holds each slot's last sampled token, so that the host need not wait to learn it."""
+    """Also holds what the host would have to wait for: each slot's latest tokens and drafts."""
 
     def __init__(
         self, slots: BlockTable, transfers: Transfers, max_tokens: int, vocab_size: int
@@ -54,12 +54,27 @@ class BatchBuilder:
         # A CPU has finished a step before the next is built, so it needs no second copy.
         self._host = np.zeros(length, np.int32) if self._buffer.is_cuda else self._buffer.numpy()
         self._token_ids = torch.zeros(max_tokens, dtype=torch.int32, device=device)
-        # A token's code is its id, or the vocabulary size plus a slot for that slot's last token.
-        self._meanings = torch.arange(
-            vocab_size + slots.padding + 1, dtype=torch.int32, device=device
+        # A token's place here is its id, or after the ids that of its code and slot.
+        self._meanings = torch.zeros(
+            vocab_size - BEFORE_LAST * (slots.padding + 1), dtype=torch.int32, device=device
         )
-        self.last_sampled = self._meanings[vocab_size:].zero_()
+        torch.arange(vocab_size, out=self._meanings[:vocab_size])
+        self._held = self._meanings[vocab_size:].view(-1, slots.padding + 1).unbind()
+        #: By slot, of its drafts in the last step that had any. One more entry stays 0.
+        self.rejected = torch.zeros(slots.padding + 2, dtype=torch.int32, device=device)
+        self.batches: list[Batch] = []  # the latest
         self._decode_views: dict[int, _Views] = {}
+
+    def held(self, code: int) -> Tensor:
+        """``[slots]``: the tokens that ``LAST_SAMPLED`` or another such code stands for."""
+        return self._held[LAST_SAMPLED - code]
+
+    def lags(self, slots: Ints, provisional: Flags) -> Tensor | None:
+        """By how much these rows' positions are too high. None if none is provisional."""
+        if not provisional.any():
+            return None
+        places = np.where(provisional, slots, len(self.rejected) - 1)
+        return self.rejected.index_select(0, self._transfers.upload(places))
 
     def decodes(self, rows: ScheduledBatch, size: int) -> list[Batch]:
         """A batch of one-token rows, padded to ``size``. Each size always gets the same tensors."""
@@ -68,7 +83,10 @@ class BatchBuilder:
         slots, positions, tokens = self._padded(rows.slots, rows.starts, rows.tokens, size)
         views = self._decode_views[size]
         self._write_sequences(views, np.arange(1, size + 1), positions + 1, slots)
-        return self._write_tokens(views, slots, positions, tokens)
+        self._write_tokens(views, slots, positions, tokens)
+        if rows.step.provisional:
+            self._move_back(rows.slots, rows.provisional)
+        return self.batches
 
     def mixed(self, rows: ScheduledBatch, size: int = 0) -> tuple[list[Batch], Ints]:
         """A batch of any rows, and where in it each row's tokens stop.
@@ -89,7 +107,24 @@ class BatchBuilder:
         tokens = rows.tokens[rows.stops[order].repeat(counts) + from_stop]
         positions = ends.repeat(counts) + from_stop
         padded = self._padded(slots.repeat(counts), positions, tokens, size)
-        return self._write_tokens(views, *padded), stops[order.argsort()]
+        self._write_tokens(views, *padded)
+        if rows.step.provisional:
+            self._move_back(slots[:num_decodes], rows.provisional[order[:num_decodes]])
+        return self.batches, stops[order.argsort()]
+
+    def _move_back(self, slots: Ints, provisional: Flags) -> None:
+        """Correct the batch's leading decodes for the drafts that were rejected before them."""
+        first, count, lags = self.batches[0], len(slots), self.lags(slots, provisional)
+        assert lags is not None
+        first.rope_rows[:count].sub_(lags)
+        positions = first.seq_lens[:count].sub_(lags) - 1
+        tables = self._slots.device_tables
+        cells = (positions // BLOCK_SIZE).add_(first.table_rows[:count], alpha=tables.shape[2])
+        offsets = positions % BLOCK_SIZE
+        for batch, blocks in zip(
+            self.batches, tables.flatten(1).index_select(1, cells), strict=True
+        ):
+            torch.add(offsets, blocks, alpha=BLOCK_SIZE, out=batch.cache_slots[:count])
 
     def _padded(
         self, slots: Ints, positions: Ints, tokens: Ints, size: int
@@ -132,13 +167,12 @@ class BatchBuilder:
         seq_lens[:] = lengths
         table_rows[:] = slots
 
-    def _write_tokens(
-        self, views: _Views, slots: Ints, positions: Ints, tokens: Ints
-    ) -> list[Batch]:
+    def _write_tokens(self, views: _Views, slots: Ints, positions: Ints, tokens: Ints) -> None:
         """Fill in what each token needs, and send the finished batch to the device."""
         state = self._slots
         codes, rope_rows, adapter_ids = views.host[:3]
-        codes[:] = np.where(tokens == LAST_SAMPLED, slots + self._vocab_size, tokens)
+        held = self._vocab_size + (LAST_SAMPLED - tokens) * (state.padding + 1) + slots
+        codes[:] = np.where(tokens < 0, held, tokens)
         rope_rows[:] = positions + state.rope_offsets[slots]
         columns, offsets = np.divmod(positions, BLOCK_SIZE)
         for group, cache_slots in enumerate(views.host[3:-3]):
@@ -147,4 +181,4 @@ class BatchBuilder:
         if self._buffer.is_cuda:
             self._transfers.upload_into(self._buffer[: views.length], self._host[: views.length])
         torch.index_select(self._meanings, 0, views.codes, out=views.batches[0].token_ids)
-        return views.batches
+        self.batches = views.batches

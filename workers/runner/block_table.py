@@ -43,6 +43,7 @@ class BlockTable:
         self._covered = np.zeros(count, np.int64)  # positions that all of a slot's tables can take
         self._limits = np.zeros(count, np.int64)  # positions allowed; 0 for an empty slot
         self._has_token = np.zeros(count, np.bool_)  # whether LAST_SAMPLED means anything
+        self._drafts: dict[int, int] = {}  # of the last step, by slot
         self._digests: dict[int, str] = {}  # of the slots that use an adapter
         self._adapters: dict[str, int] = {}
 
@@ -67,11 +68,12 @@ class BlockTable:
     def claim(self, rows: ScheduledBatch) -> None:
         """Check that the slots can hold these rows, and note which will have sampled a token."""
         slots, step = rows.slots, rows.step
-        require(
-            (rows.ends <= self._limits[slots]).all(),
-            "a row's slot is empty, or the row runs past the positions that its slot covers",
-        )
-        require((rows.ends <= self._covered[slots]).all(), "a row lacks KV blocks")
+        for each in filter(None, (rows, rows.catch_up)):
+            require(
+                (each.ends <= self._limits[each.slots]).all(),
+                "a row's slot is empty, or the row runs past the positions that its slot covers",
+            )
+            require((each.ends <= self._covered[each.slots]).all(), "a row lacks KV blocks")
         if self._digests:
             require(_UNLOADED not in self.adapter_ids[slots], "a row's adapter was unloaded")
         first = rows.tokens if rows.decode_only else rows.tokens[rows.stops - rows.counts]
@@ -80,9 +82,14 @@ class BlockTable:
             "LAST_SAMPLED is used where no single token was sampled last",
         )
         self._has_token[slots] = True
-        if step.unsampled or step.drafts:
-            drafted = [row for row, count in step.drafts.items() if count]
-            self._has_token[slots[[*step.unsampled, *drafted]]] = False
+        if step.unsampled:
+            self._has_token[slots[step.unsampled]] = False
+        for row in step.provisional:
+            require(
+                0 < self._drafts.get(step.slots[row], 0) < step.starts[row],
+                "a provisional row follows no drafts",
+            )
+        self._drafts = {step.slots[row]: count for row, count in step.drafts.items()}
 
     def _release(self, slot: int) -> None:
         require(0 <= slot < self.padding, "a slot is out of range")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from shardwell.core.protocol import NewRequest, Sampling, Step
+from shardwell.core.protocol import DRAFTED, NewRequest, Sampling, Step
 from shardwell.workers.config import RunnerConfig
 
 _ALTERNATIVES = 20
@@ -33,6 +33,13 @@ class DummyRun:
         """Each kind of kernel once: enough where compiled code does not depend on shapes."""
         yield self.decodes(1)
         yield self._demanding(self._prefill(min(3, self._config.max_num_batched_tokens), 0))
+        if (
+            self._config.draft
+            and min(self._config.max_num_batched_tokens, self._config.max_model_len) > 2
+        ):
+            step = self._step([2])
+            step.starts, step.tokens, step.drafts = [1], [0, DRAFTED], {0: 1}
+            yield step
 
     def varied(self) -> Iterator[Step]:
         """Enough sizes to meet each variant of a kernel that is compiled for its shapes."""
@@ -66,6 +73,9 @@ class DummyRun:
         if late:
             context = 2 * self._config.max_num_batched_tokens
             step.starts = [min(length - count, context) for count in step.counts]
+        if self._config.draft_model:
+            rows = zip(step.slots, step.starts, step.counts, strict=True)
+            step.catch_up = [(slot, start, [0] * count) for slot, start, count in rows]
         return step
 
     def _step(self, counts: list[int]) -> Step:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardwell.core.protocol import NewRequest
+from shardwell.core.protocol import MAX_DRAFTS, NewRequest
 from shardwell.kernels.arguments import SamplingRows
 from shardwell.workers.runner.sample_indices import SampleIndices
 from shardwell.workers.runner.scheduled_batch import require
@@ -98,6 +98,9 @@ class Parameters:
         plain = self._plain[draws.slots] & (draws.positions >= self.first_stop[draws.slots])
         return bool((plain | ~draws.wanted).all())
 
+    def all_greedy(self, slots: Ints) -> bool:
+        return not self._filters[0, slots].any()
+
     def sampling_rows(self, draws: SampleIndices, transfers: Transfers) -> SamplingRows:
         slots, count = draws.slots, len(draws)
         filters, top_k = self._filters[:, slots], self._top_k[slots]
@@ -107,13 +110,17 @@ class Parameters:
         words = [keys.view(np.int32), top_k, filters.ravel().view(np.int32)]
         packed = transfers.upload(np.concatenate(words))
         temperature, top_p, min_p = packed[3 * count :].view(torch.float32).view(3, count)
-        random = filters[0] > 0
+        random, own_keys = filters[0] > 0, packed[: 2 * count].view(torch.int64)
+        if draws.lags is not None:
+            earlier = draws.positions[:, None] - np.arange(MAX_DRAFTS + 1)
+            choices = transfers.upload(random_keys(self._seeds[slots, None], earlier))
+            own_keys = choices.gather(1, draws.lags.long()[:, None])[:, 0]
         return SamplingRows(
             temperature=temperature,
             top_k=packed[2 * count : 3 * count],
             top_p=top_p,
             min_p=min_p,
-            keys=packed[: 2 * count].view(torch.int64),
+            keys=own_keys,
             any_top_k=bool(top_k[random].any()),
             any_top_p=bool((filters[1, random] < 1).any()),
         )

@@ -42,12 +42,13 @@ class StepOutputs:
     maxima: list[Tensor]
     scores: list[Scores]
     prompt_scores: list[Scores]
+    kept: Tensor | None  # in a step with drafts, [rows]: where each one's last kept token is
 
     def read(self) -> StepResult:
         step = self.rows.step
         result = StepResult(step.id, self.tokens.tolist())
-        if step.drafts:
-            self._keep_drafts(result)
+        if self.kept is not None:
+            self._keep_drafts(result, self.kept.tolist())
         faulty = self._non_finite_rows()
         for scores in self.scores:
             result.logprobs.update(scores.read())
@@ -63,23 +64,18 @@ class StepOutputs:
         return result
 
     def _non_finite_rows(self) -> set[int]:
-        faulty = non_finite_rows(self.finite, self.rows, self.stops)
-        maxima = np.concatenate([part.numpy()[:, 0] for part in self.maxima])
-        faulty.update(self.draws.rows[np.isnan(maxima)].tolist())
-        return faulty
+        broken = np.isnan(np.concatenate([part.numpy()[:, 0] for part in self.maxima]))
+        if self.kept is None:
+            faulty = non_finite_rows(self.finite, self.rows, self.stops)
+            return faulty.union(self.draws.rows[broken].tolist())
+        # What a rejected draft led to is no part of the answer.
+        counted = np.arange(len(broken)) <= self.kept.numpy()[self.draws.rows]
+        return set(self.draws.rows[counted & (broken | (self.finite.numpy() == 0))].tolist())
 
-    def _keep_drafts(self, result: StepResult) -> None:
-        step, drawn = self.rows.step, result.tokens
-        firsts = self.draws.rows.searchsorted(np.arange(self.rows.count)).tolist()
-        result.tokens = [drawn[first] for first in firsts]
-        for row, count in step.drafts.items():
-            stop, first = int(self.rows.stops[row]), firsts[row]
-            guesses = step.tokens[stop - count : stop]
-            kept = 0
-            while kept < count and drawn[first + kept] == guesses[kept]:
-                kept += 1
-            result.accepted[row] = kept
-            result.tokens[row] = drawn[first + kept]
+    def _keep_drafts(self, result: StepResult, kept: list[int]) -> None:
+        drawn, firsts = result.tokens, (self.rows.stops - self.rows.counts).tolist()
+        result.tokens = [drawn[at] for at in kept]
+        result.accepted = {row: drawn[firsts[row] : kept[row]] for row in self.rows.step.drafts}
 
 
 class PendingStep:

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar, TypeVarTuple
 
@@ -9,7 +10,7 @@ import psutil
 import torch
 
 from shardwell.core.machine import available_memory
-from shardwell.core.protocol import LateMasks, Step, StoreIndex, StoreReport
+from shardwell.core.protocol import LAST_SAMPLED, LateMasks, Step, StoreIndex, StoreReport
 from shardwell.parallel.group import Group, GroupError, GroupRef, SoloGroup
 from shardwell.workers import memory
 from shardwell.workers.checkpoint.source import Adapter
@@ -17,10 +18,12 @@ from shardwell.workers.config import Progress, RunnerConfig
 from shardwell.workers.host_store.files import Segments, StoreAccess
 from shardwell.workers.host_store.rank_store import RankStore
 from shardwell.workers.loader import load_model, load_pooling_head
-from shardwell.workers.models.decoder import Caches
+from shardwell.workers.models.decoder import Caches, CausalLM
+from shardwell.workers.models.mtp import MtpModule
 from shardwell.workers.runner.backends import AnyKernels, choose_kernels
 from shardwell.workers.runner.block_copies import copy_blocks
 from shardwell.workers.runner.block_table import BlockTable
+from shardwell.workers.runner.drafters import Drafter, ModelDrafter, MtpDrafter
 from shardwell.workers.runner.dummy_run import DummyRun
 from shardwell.workers.runner.gpu_memory import GpuMemory
 from shardwell.workers.runner.graph_runner import GraphRunner
@@ -32,6 +35,7 @@ from shardwell.workers.runner.sample_indices import SampleIndices
 from shardwell.workers.runner.sampler import Sampler
 from shardwell.workers.runner.scheduled_batch import ScheduledBatch, require
 from shardwell.workers.runner.transfer import Transfers
+from shardwell.workers.runner.verification import Verification
 from shardwell.workers.runner.vocabulary import Vocabulary
 
 T = TypeVar("T")
@@ -90,6 +94,7 @@ class Runner:
         self._graph_runner = GraphRunner(config, model, kernels, group_ref, slots, transfers)
         self._vocabulary = Vocabulary(config, model, kernels, group_ref, slots, transfers)
         self._sampler = Sampler(self._vocabulary, kernels, group_ref, rank, slots.padding + 1)
+        self._drafter = self._make_drafter(model.draft)
         self._pooler: Pooler | None = None
         if config.spec.pooling:
             self._pooler = Pooler(config, load_pooling_head(config, progress), kernels, transfers)
@@ -98,6 +103,16 @@ class Runner:
         )
         if self._gpu:
             self._gpu.count_growth(True)
+
+    def _make_drafter(self, draft: CausalLM | MtpModule | None) -> Drafter | None:
+        config, graphs, vocabulary = self._config, self._graph_runner, self._vocabulary
+        if isinstance(draft, MtpModule):
+            return MtpDrafter(draft, config, graphs, self._sampler, vocabulary)
+        if not (draft and config.draft_model):
+            return None
+        own = replace(config, spec=config.draft_model.spec, num_token_ids=vocabulary.width)
+        shared = self._kernels, self._group_ref, self._slots, self._transfers
+        return ModelDrafter(draft, graphs, self._sampler, Vocabulary(own, draft, *shared))
 
     def join(self, group: Group) -> None:
         """Take a new group and empty every slot. Weights, cache and compiled code stay."""
@@ -285,18 +300,35 @@ class Runner:
 
     def _queue(self, rows: ScheduledBatch, late_masks: MaskSource | None) -> Outputs | None:
         step, upload, download = rows.step, self._transfers.upload, self._transfers.download
-        hidden, stops = self._graph_runner.run(rows)
+        graphs, builder = self._graph_runner, self._graph_runner.builder
+        if self._drafter:
+            self._drafter.propose(rows)
+        verification = None
+        if step.drafts:
+            verification = Verification(rows, self._model.cache_layout, builder, self._transfers)
+            hidden, stops = graphs.run_with_drafts(rows, verification), rows.stops
+        else:
+            hidden, stops = graphs.run(rows)
         pooled = self._pooler.run(hidden, rows, stops) if self._pooler and not self._rank else None
-        if self._pooler and not self._pooler.leaves_draws(rows):
+        # An MTP head's cache needs every step's tokens, since later requests may share the blocks.
+        if self._pooler and not self._pooler.leaves_draws(rows) and not self._config.mtp:
             return pooled
         draws = SampleIndices.of(rows, stops)
-        last = hidden if rows.decode_only else hidden.index_select(0, upload(draws.sources))
+        if step.provisional:
+            draws.lags = builder.lags(draws.slots, rows.provisional[draws.rows])
+        all_draw = rows.decode_only or verification
+        last = hidden if all_draw else hidden.index_select(0, upload(draws.sources))
         masks = step.masks
         if late_masks and step.late_masks:
             late = late_masks().masks
             masks = masks | {row: late[row] for row in step.late_masks if row in late}
         drawn = self._sampler.draw(last, draws, masks)
-        self._graph_runner.builder.last_sampled.index_copy_(0, upload(draws.slots), drawn.tokens)
+        kept = verification.accept(drawn.tokens) if verification else None
+        latest = drawn.tokens if kept is None else drawn.tokens.index_select(0, kept)
+        builder.held(LAST_SAMPLED).index_copy_(0, upload(rows.slots), latest)
+        if self._drafter:
+            ends = upload(draws.sources) if kept is None else kept
+            self._drafter.follow(rows, draws, hidden, drawn.tokens, ends)
         prompt_scores = []
         if step.targets:
             parameters = self._sampler.parameters
@@ -312,6 +344,7 @@ class Runner:
             maxima=[download(part) for part in drawn.maxima],
             scores=drawn.scores,
             prompt_scores=prompt_scores,
+            kept=None if kept is None else download(kept),
         )
         return pooled.beside(outputs) if pooled else outputs
 

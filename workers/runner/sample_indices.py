@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from torch import Tensor
 
 from shardwell.workers.runner.scheduled_batch import ScheduledBatch
 from shardwell.workers.runner.transfer import Flags, Ints
@@ -21,6 +22,7 @@ class SampleIndices:
     positions: Ints  # that the drawn token will have
     sources: Ints  # index into the pass's activations
     wanted: Flags
+    lags: Tensor | None = None  # what the device takes off provisional positions
 
     @classmethod
     def of(cls, rows: ScheduledBatch, stops: Ints) -> Self:
@@ -52,4 +54,5 @@ class SampleIndices:
             self.positions[part],
             self.sources[part],
             self.wanted[part],
+            None if self.lags is None else self.lags[part],
         )

@@ -61,10 +61,10 @@ class Sampler:
 
     def check(self, step: Step) -> None:
         parameters = self.parameters
-        for row, count in step.drafts.items():
+        for row in step.drafts:
             slot = step.slots[row]
             require(
-                not count or not (parameters.penalized[slot] or parameters.logprobs[slot] >= 0),
+                not (parameters.penalized[slot] or parameters.logprobs[slot] >= 0),
                 "a row with drafts has penalties or logprobs",
             )
 
@@ -95,6 +95,21 @@ class Sampler:
                     drawn.tokens[part] = tokens
         self._group_ref.group.broadcast(drawn.tokens)
         return drawn
+
+    def guess(self, vocabulary: Vocabulary, hidden: Tensor, draws: SampleIndices) -> Tensor:
+        """Drafts, from their own model's ``vocabulary``. Biases and bans are left to ``draw``."""
+        parts = list(vocabulary.slices(len(draws)))
+        if self.parameters.all_greedy(draws.slots):
+            best = [vocabulary.best(hidden[part], draws.slots[part])[:, 1] for part in parts]
+            return torch.cat(best).int()
+        tokens = torch.empty(len(draws), dtype=torch.int32, device=hidden.device)
+        for part in parts:
+            if (logits := vocabulary.logits(hidden[part], draws.slots[part])) is not None:
+                vocabulary.ban_unknown(logits, np.empty(0, np.int64))
+                rows = self.parameters.sampling_rows(draws[part], vocabulary.transfers)
+                tokens[part] = self._kernels.sample(logits, rows)
+        self._group_ref.group.broadcast(tokens)
+        return tokens
 
     def _choose(
         self, logits: Tensor, draws: SampleIndices, masks: dict[int, bytes], scores: list[Scores]

@@ -1,10 +1,23 @@
 """A step's rows as arrays, and the checks on them that need no knowledge of the slots."""
 
+from functools import cached_property
+from itertools import chain
+from typing import Self
+
 import numpy as np
 
-from shardwell.core.protocol import LAST_SAMPLED, Step
+from shardwell.core.protocol import DRAFTED, LAST_SAMPLED, MAX_DRAFTS, Step
 from shardwell.workers.config import RunnerConfig
-from shardwell.workers.runner.transfer import Ints
+from shardwell.workers.runner.transfer import Flags, Ints
+
+
+def draft_code(number: int) -> int:
+    """Stands for a slot's draft of this number, from 1, as ``LAST_SAMPLED`` does for its token."""
+    return LAST_SAMPLED - number
+
+
+#: And this for the token before the last sampled one. It is the lowest code.
+BEFORE_LAST = draft_code(MAX_DRAFTS + 1)
 
 
 class StepError(ValueError):
@@ -43,19 +56,39 @@ class ScheduledBatch:
         self.stops = self.counts.cumsum()
         self.decode_only = len(step.tokens) == self.count
 
-    def as_decodes(self) -> "ScheduledBatch | None":
-        """A row for each token, if all but each row's first are drafts.
+    @classmethod
+    def of_decodes(cls, slots: Ints, positions: Ints, tokens: Ints, provisional: Flags) -> Self:
+        """A slot may have several rows: a pass caches all its keys before it attends."""
+        step = Step(-1, slots.tolist(), positions.tolist(), [1] * len(slots), tokens.tolist())
+        step.provisional = np.flatnonzero(provisional).tolist()
+        return cls(step)
 
-        A pass caches all its keys before it attends, so the result is the same.
-        """
-        step = self.step
-        if len(step.tokens) != self.count + sum(step.drafts.values()):
+    @cached_property
+    def provisional(self) -> Flags:
+        flags = np.zeros(self.count, np.bool_)
+        flags[self.step.provisional] = True
+        return flags
+
+    @cached_property
+    def catch_up(self) -> Self | None:
+        """The draft model's rows."""
+        if not self.step.catch_up:
             return None
-        slots = self.slots.repeat(self.counts)
-        positions = np.arange(len(slots)) + (self.ends - self.stops).repeat(self.counts)
-        return ScheduledBatch(
-            Step(step.id, slots.tolist(), positions.tolist(), [1] * len(slots), step.tokens)
-        )
+        slots, starts, runs = map(list, zip(*self.step.catch_up, strict=True))
+        tokens = [token for run in runs for token in run]
+        return type(self)(Step(-1, slots, starts, [*map(len, runs)], tokens))
+
+    @cached_property
+    def _offsets(self) -> Ints:
+        """Of each token within its row."""
+        return np.arange(len(self.tokens)) - (self.stops - self.counts).repeat(self.counts)
+
+    def as_decodes(self) -> Self:
+        """A row for each token of a step with drafts."""
+        counts, offsets = self.counts, self._offsets
+        tokens = np.where(self.tokens == DRAFTED, draft_code(0) - offsets, self.tokens)
+        slots, positions = self.slots.repeat(counts), self.starts.repeat(counts) + offsets
+        return self.of_decodes(slots, positions, tokens, self.provisional.repeat(counts))
 
     def check(self, config: RunnerConfig) -> None:
         step, vocab_size = self.step, config.spec.vocab_size
@@ -72,25 +105,47 @@ class ScheduledBatch:
                 "a slot is out of range",
             )
         require(len(set(step.slots)) == self.count, "a slot has two rows")
-        require(within(self.tokens, LAST_SAMPLED, vocab_size), "a token id is out of range")
+        lowest = DRAFTED if step.drafts and config.draft else LAST_SAMPLED
+        require(within(self.tokens, lowest, vocab_size), "a token id is out of range")
         if not self.decode_only:
             misplaced = self.tokens == LAST_SAMPLED
             misplaced[self.stops - self.counts] = False
             require(not misplaced.any(), "LAST_SAMPLED is not the first token of its row")
-        if step.unsampled or step.drafts or step.masks or step.late_masks or step.targets:
+        sparse = step.unsampled, step.drafts, step.masks, step.late_masks, step.targets
+        if named := [*chain(*sparse, step.provisional, step.next_tokens)]:
+            require(min(named) >= 0 and max(named) < self.count, "it names a row that it lacks")
             self._check_sparse_fields(vocab_size)
+        if missed := self.catch_up:
+            require(config.draft_model, "it has tokens for a draft model, and there is none")
+            missed.check(config)
+            require(missed.tokens.min() >= 0, "a token id is out of range")
+
+    def _check_drafts(self) -> None:
+        step, drafts = self.step, np.zeros(self.count, np.int64)
+        require(all(0 < n <= MAX_DRAFTS for n in step.drafts.values()), "a row has too many drafts")
+        drafts[list(step.drafts)] = list(step.drafts.values())
+        require((self.counts == drafts + 1).all(), "a step with drafts has a row that is no decode")
+        require(
+            not step.unsampled and step.drafts.keys().isdisjoint([*step.masks, *step.late_masks]),
+            "a step with drafts has an unsampled row, or masks a draft",
+        )
+        on_device = self.tokens[self.stops - 1] == DRAFTED
+        expected = on_device.repeat(self.counts) & (self._offsets > 0)
+        require(
+            (expected == (self.tokens == DRAFTED)).all() and self.starts[on_device].all(),
+            "DRAFTED is not all of a row's drafts, or follows no token",
+        )
 
     def _check_sparse_fields(self, vocab_size: int) -> None:
         step = self.step
-        named = [*step.unsampled, *step.drafts, *step.masks, *step.late_masks, *step.targets]
-        require(min(named) >= 0 and max(named) < self.count, "it names a row that it lacks")
+        if step.drafts:
+            self._check_drafts()
+            require(not step.targets, "a step with drafts scores a prompt")
+        else:
+            require((self.counts[step.provisional] == 1).all(), "a provisional row is no decode")
+        following = step.next_tokens.values()
+        require(all(0 <= token < vocab_size for token in following), "a token id is out of range")
         unsampled = set(step.unsampled)
-        for row, count in step.drafts.items():
-            require(0 <= count < step.counts[row], "a row has too many drafts")
-            require(
-                row not in {*unsampled, *step.masks, *step.late_masks, *step.targets},
-                "a row with drafts is unsampled, masked or scored",
-            )
         for row, targets in step.targets.items():
             room = step.counts[row] - (row not in unsampled)
             require(len(targets) <= room, "a row has more targets than positions")

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 
 from shardwell.cluster.engine.local import LocalEngine
-from shardwell.cluster.engine.lookup import Speculation
+from shardwell.cluster.engine.speculation import Speculation
 from shardwell.cluster.gpu_check.mixed_step import mixed_step
 from shardwell.cluster.gpu_check.rig import Cases, Rig
 from shardwell.cluster.gpu_check.sample_model import TOLERANCES, VOCABULARY, SampleModel, prompt

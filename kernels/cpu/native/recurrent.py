@@ -39,6 +39,14 @@ def _clear(x: Floats, count: int) -> None:
         store(x + i, 0, splat(0.0), count - i)
 
 
+@inline
+def _extent(sequence: int, starts: Ints, seq_lens: Ints, kept: Ints) -> tuple[int, bool, bool]:
+    """The tokens to run, whether a state comes before them, and whether it is to take them in."""
+    tokens = starts[sequence + 1] - starts[sequence]
+    count = kept[sequence] if address(kept) else tokens
+    return count if count else tokens, seq_lens[sequence] > tokens, count > 0
+
+
 @kernel
 def causal_conv(
     task: int,
@@ -57,6 +65,7 @@ def causal_conv(
     table_rows: Ints,
     block_tables: Ints,
     table_stride: int,
+    kept: Ints,
     value_heads: int,
     key_heads: int,
     key_dim: int,
@@ -74,7 +83,7 @@ def causal_conv(
     channels = 2 * key_heads * key_dim + value_heads * value_dim
     stride, past = channels + value_heads * value_dim, conv_width - 1
     first = query_starts[sequence]
-    tokens = query_starts[sequence + 1] - first
+    tokens, has_state, saves = _extent(sequence, query_starts, seq_lens, kept)
     table = block_tables + table_rows[sequence] * table_stride
     pages = as_floats(cache), table, block_stride, block_floats
     saved = value_heads * key_dim * value_dim + channel
@@ -85,7 +94,7 @@ def causal_conv(
     for tap in range(conv_width):
         for i in range(size):
             taps[tap * size + i] = weights[(channel + i) * conv_width + tap]
-    if seq_lens[sequence] == tokens:
+    if not has_state:
         _clear(history, past * size)
     else:
         for row in range(past):
@@ -109,7 +118,7 @@ def causal_conv(
             for i in range(0, size, LANES):
                 store(out + i, 0, load_some(out + i, size - i, 0.0) * scale, size - i)
 
-    for row in range(past):
+    for row in range(past if saves else 0):
         at = tokens + row - past
         x = inputs + at * stride if at >= 0 else history + (at + past) * size
         _transfer(x, pages, saved + row * channels, size, True)
@@ -202,6 +211,7 @@ def recur(
     table_rows: Ints,
     block_tables: Ints,
     table_stride: int,
+    kept: Ints,
     value_heads: int,
     key_heads: int,
     key_dim: int,
@@ -220,7 +230,7 @@ def recur(
     a_offset = 0 if mamba else value_heads
     sequence, head = task // value_heads, task % value_heads
     first = query_starts[sequence]
-    tokens = query_starts[sequence + 1] - first
+    tokens, has_state, saves = _extent(sequence, query_starts, seq_lens, kept)
     table = block_tables + table_rows[sequence] * table_stride
     pages = as_floats(cache), table, block_stride, block_floats
     key_width, value_width = key_heads * key_dim, value_heads * value_dim
@@ -237,7 +247,7 @@ def recur(
         gates[2 * token], gates[2 * token + 1] = beta, decay
 
     strips = scratch + thread * scratch_stride
-    if seq_lens[sequence] == tokens:
+    if not has_state:
         _clear(strips, key_dim * (value_dim + -value_dim % LANES))
     else:
         _transfer_strips(strips, pages, head * key_dim, key_dim, value_dim, False)
@@ -246,7 +256,8 @@ def recur(
         _recur(
             out + column, value_width, strip, qkv, gates, tokens, key_dim, value_dim, left, mamba
         )
-    _transfer_strips(strips, pages, head * key_dim, key_dim, value_dim, True)
+    if saves:
+        _transfer_strips(strips, pages, head * key_dim, key_dim, value_dim, True)
 
     for token in range(tokens):
         y = out + token * value_width

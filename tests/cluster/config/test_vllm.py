@@ -190,7 +190,7 @@ def test_all_that_is_refused_is_in_one_message(caplog):
     with pytest.raises(ConfigError) as caught:
         read(
             "m --enable-lora -pp 2 --kv-cache-dtype int2 --hf-token hunter2 --dtype int4 "
-            """--quantization bitsandbytes --speculative-config '{"method": "mtp"}' """
+            """--quantization bitsandbytes --speculative-config '{"method": "eagle3"}' """
             "--limit-mm-per-prompt image=2 --enable-telepathy --max-model-length 9 --dry-rum"
         )
     lines = {line.split()[0].strip(":"): line for line in str(caught.value).splitlines()}

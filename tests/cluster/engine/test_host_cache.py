@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardwell.cluster.engine.lookup import Speculation
 from shardwell.cluster.engine.scheduler import FAULTS_TO_FAIL
+from shardwell.cluster.engine.speculation import Speculation
 from tests.support.scheduler_rig import (
     FULL,
     KINDS,
@@ -227,7 +227,7 @@ def test_so_does_one_between_two_groups():
 
 
 @pytest.mark.parametrize("arrival", range(2, 14))
-def test_a_load_spares_the_backup_that_a_rejected_draft_goes_back_to(arrival):
+def test_a_load_spares_the_state_of_a_request_that_drafts(arrival):
     rig = hybrid([STATE, FULL], store=ToyStore(500), speculation=Speculation(20, 1, 3))
     stored, drafting = request(prompt(257, 1), 1), request(prompt(30, 2), 100)
     answer(rig, 0, stored)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from shardwell.workers.checkpoint.json_config import JsonConfig
 from shardwell.workers.models.family import Family, RopeScaling, layer_types
+from shardwell.workers.models.mtp import Mtp
 from shardwell.workers.models.parts import (
     AnyAttention,
     ExpertRouter,
@@ -106,4 +107,5 @@ DEEPSEEK_V3 = Family(
     V3_DEFAULTS,
     INERT,
     multimodal=("KimiK25ForConditionalGeneration", "kimi_k25"),
+    mtp=Mtp.after_the_layers,
 )

@@ -3,6 +3,7 @@
 from shardwell.workers.checkpoint.json_config import JsonConfig
 from shardwell.workers.models.families import deepseek
 from shardwell.workers.models.family import Family, RopeScaling
+from shardwell.workers.models.mtp import Mtp
 from shardwell.workers.models.parts import Attention, LayerSpec, Norms, QkNorm
 
 _SHARED = {"first_k_dense_replace": 1, "n_shared_experts": 1, "rms_norm_eps": 1e-5}
@@ -38,7 +39,12 @@ def layers(config: JsonConfig, rope_scaling: RopeScaling) -> list[LayerSpec]:
     return deepseek.expert_layers(config, attention, deepseek.biased_router(config))
 
 
-GLM4_MOE = Family("Glm4MoeForCausalLM", "glm4_moe", layers, DEFAULTS)
+GLM4_MOE = Family("Glm4MoeForCausalLM", "glm4_moe", layers, DEFAULTS, mtp=Mtp.after_the_layers)
 GLM4_MOE_LITE = Family(
-    "Glm4MoeLiteForCausalLM", "glm4_moe_lite", deepseek.v3_layers, LITE_DEFAULTS, deepseek.INERT
+    "Glm4MoeLiteForCausalLM",
+    "glm4_moe_lite",
+    deepseek.v3_layers,
+    LITE_DEFAULTS,
+    deepseek.INERT,
+    mtp=Mtp.after_the_layers,
 )

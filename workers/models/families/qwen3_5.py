@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from shardwell.workers.checkpoint.json_config import JsonConfig
 from shardwell.workers.models.families import qwen2_moe, qwen3
 from shardwell.workers.models.family import Family, RopeScaling, layer_types
+from shardwell.workers.models.mtp import Mtp
 from shardwell.workers.models.parts import Experts, GatedDeltaNet, LayerSpec, Mlp, Norms
 from shardwell.workers.models.rope_spec import for_text, text_rope
 
 DEFAULTS = {"head_dim": 256, "max_position_embeddings": 32768, "partial_rotary_factor": 0.25}
 MOE_DEFAULTS = {**DEFAULTS, "num_experts_per_tok": 8, "shared_expert_intermediate_size": 512}
-#: The head that drafts tokens is not loaded, and states are always float32.
+#: Only an MTP head's first layer drafts, with the model's embedding, and states are always float32.
 INERT = ("mtp_num_hidden_layers", "mtp_use_dedicated_embeddings", "mamba_ssm_dtype")
 
 
@@ -73,6 +74,7 @@ QWEN3_5 = Family(
     DEFAULTS,
     INERT,
     ("Qwen3_5ForConditionalGeneration", "qwen3_5"),
+    mtp=Mtp.apart,
 )
 QWEN3_5_MOE = Family(
     "Qwen3_5MoeForCausalLM",
@@ -81,4 +83,5 @@ QWEN3_5_MOE = Family(
     MOE_DEFAULTS,
     (*INERT, "intermediate_size"),
     ("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe"),
+    mtp=Mtp.apart,
 )

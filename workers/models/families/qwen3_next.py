@@ -3,6 +3,7 @@
 from shardwell.workers.checkpoint.json_config import JsonConfig
 from shardwell.workers.models.families import qwen2_moe, qwen3_5
 from shardwell.workers.models.family import Family, RopeScaling
+from shardwell.workers.models.mtp import Mtp
 from shardwell.workers.models.parts import LayerSpec
 
 
@@ -17,4 +18,5 @@ QWEN3_NEXT = Family(
     layers,
     {**qwen3_5.MOE_DEFAULTS, "num_experts_per_tok": 10},
     qwen3_5.INERT,
+    mtp=Mtp.apart,
 )

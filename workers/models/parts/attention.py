@@ -197,13 +197,16 @@ class AttentionModule:
     options: AttentionOptions
 
     def __call__(self, x: Tensor, batch: Batch, cache: KvCache) -> Tensor:
-        kernels, heads = self.kernels, self.heads
+        query = self.write_cache(x, batch, cache)
+        mixed = self.kernels.attention(query, cache, batch, self.heads, self.options)
+        if self.gate is not None:
+            del query
+            mixed = self.kernels.sigmoid_gate(mixed, self.gate(x, batch))
+        return self.output(mixed, batch)  # [tokens, hidden]
+
+    def write_cache(self, x: Tensor, batch: Batch, cache: KvCache) -> Tensor:
+        """Returns the queries."""
         qkv = self.qkv(x, batch)  # [tokens, (heads + 2 * kv_heads) * head_dim]
         if self.whole_norm is not None:
             self.whole_norm(qkv)
-        query = kernels.rope_and_cache(qkv, cache, batch, heads, self.rope, self.head_norm)
-        mixed = kernels.attention(query, cache, batch, heads, self.options)
-        if self.gate is not None:
-            del qkv, query
-            mixed = kernels.sigmoid_gate(mixed, self.gate(x, batch))
-        return self.output(mixed, batch)  # [tokens, hidden]
+        return self.kernels.rope_and_cache(qkv, cache, batch, self.heads, self.rope, self.head_norm)

@@ -168,6 +168,12 @@ class LatentAttentionModule:
     options: AttentionOptions
 
     def __call__(self, x: Tensor, batch: Batch, cache: KvCache) -> Tensor:
+        query = self.write_cache(x, batch, cache)
+        mixed = self.kernels.attention(query, cache, batch, self.heads, self.options)
+        return self.output(self.kernels.linear_by_head(mixed, self.value_up), batch)
+
+    def write_cache(self, x: Tensor, batch: Batch, cache: KvCache) -> Tensor:
+        """Returns the queries, with the keys' projection absorbed."""
         kernels, heads = self.kernels, self.heads
         latent = self.latent(x, batch)  # [tokens, kv_rank + rotated]
         if self.query_down is not None:
@@ -175,9 +181,6 @@ class LatentAttentionModule:
             x = norm(down(x, batch))
         query = self.query(x, batch)  # [tokens, heads * (plain_dim + rotated)]
         absorbed = kernels.linear_by_head(query, self.key_up)  # [tokens, heads * kv_rank]
-        query = kernels.cache_latent(
+        return kernels.cache_latent(
             query, absorbed, latent, cache, batch, heads, self.rope, self.latent_gain, NORM_EPS
         )
-        del absorbed
-        mixed = kernels.attention(query, cache, batch, heads, self.options)
-        return self.output(kernels.linear_by_head(mixed, self.value_up), batch)
