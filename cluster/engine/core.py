@@ -16,7 +16,8 @@ from shardwell.cluster.engine.probe import probe_budget, probes
 from shardwell.cluster.engine.recovery import Phase, RecoveryState, transition
 from shardwell.cluster.engine.recovery_policy import FaultHistory, RecoveryPolicy, Workload
 from shardwell.cluster.engine.request_server import RequestServer
-from shardwell.cluster.engine.scheduler import Output, Scheduler, SchedulerConfig
+from shardwell.cluster.engine.scheduler import Output, Scheduler
+from shardwell.cluster.engine.scheduler_config import SchedulerConfig
 from shardwell.cluster.engine.sequence import Failure
 from shardwell.cluster.engine.sequence import Sequence as ScheduledRequest
 from shardwell.cluster.engine.steps import StepLoop

@@ -21,7 +21,7 @@ _LEAST_CATCH_UP = 32  # tokens in a step
 _SAVED_PER_TOKEN = 0.25  # of a step: what drafting is trusted to save
 
 
-class Drafter:
+class DraftScheduler:
     def __init__(self, speculation: Speculation, cache: CacheManager) -> None:
         self._speculation = speculation
         self._cache = cache

@@ -1,6 +1,6 @@
 """Requests that prove that a fresh group can make tokens, before any user's request does."""
 
-from shardwell.cluster.engine.scheduler import SchedulerConfig
+from shardwell.cluster.engine.scheduler_config import SchedulerConfig
 from shardwell.cluster.protocol import Request
 from shardwell.core.protocol import Sampling
 from shardwell.kernels.shapes import BLOCK_SIZE

@@ -10,23 +10,19 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import cached_property, partial
-from operator import add
-from typing import Any
+from functools import partial
 
 from shardwell.cluster.engine.cache_manager import CacheManager, StateCheckpoint
-from shardwell.cluster.engine.drafting import Drafter, Drafts
+from shardwell.cluster.engine.commits import RowCommitter
+from shardwell.cluster.engine.drafting import Drafts, DraftScheduler
 from shardwell.cluster.engine.fair_queue import FairQueue
 from shardwell.cluster.engine.host_cache import Distrust, HostCache, StoreContents
+from shardwell.cluster.engine.scheduler_config import SchedulerConfig
 from shardwell.cluster.engine.sequence import Failure, Grammar, Sequence
-from shardwell.cluster.engine.speculation import Speculation
-from shardwell.cluster.protocol import Delta, FinishReason, Request
+from shardwell.cluster.protocol import Delta, Request
 from shardwell.cluster.status import Counters, Load, Stage
 from shardwell.core.protocol import LAST_SAMPLED, LateMasks, Step, StepResult
 from shardwell.kernels.shapes import BLOCK_SIZE
-from shardwell.workers.cache import CacheLayout
-from shardwell.workers.config import RunnerConfig
-from shardwell.workers.pooling.spec import PoolingSpec
 
 #: A request that was in this many failed steps runs alone.
 FAULTS_TO_ISOLATE = 2
@@ -42,54 +38,6 @@ NON_FINITE = (
 )
 
 Output = tuple[int, Delta | Failure]
-
-
-@dataclass(frozen=True)
-class SchedulerConfig:
-    num_blocks: int  # PADDING_BLOCK included
-    max_model_len: int
-    max_num_seqs: int = 256
-    max_num_batched_tokens: int = 2048
-    prefix_caching: bool = True
-    unscaled_window: int = 0  # a request uses the unscaled RoPE table while it fits in this
-    speculation: Speculation | None = None
-    cache: CacheLayout = field(default_factory=CacheLayout)
-    pooling: PoolingSpec | None = None
-
-    @classmethod
-    def of(
-        cls, runner: RunnerConfig, world_size: int, num_blocks: int | None, **fields: Any
-    ) -> "SchedulerConfig":
-        """Until the cache is measured, requests queue as if it held one of any length."""
-        cache = runner.cache_layout(world_size)
-        return cls(
-            num_blocks=num_blocks or cache.request_blocks(runner.max_model_len) + 1,
-            cache=cache,
-            pooling=runner.spec.pooling,
-            max_model_len=runner.max_model_len,
-            max_num_seqs=runner.max_num_seqs,
-            max_num_batched_tokens=runner.max_num_batched_tokens,
-            unscaled_window=runner.spec.rope.original_window if runner.rope_when_needed else 0,
-            **fields,
-        )
-
-    @property
-    def can_skip_tokens(self) -> bool:
-        return not (self.pooling and self.pooling.never_skips_tokens)
-
-    @property
-    def reuses_prefixes(self) -> bool:
-        return self.prefix_caching and self.can_skip_tokens
-
-    @property
-    def cache_tokens(self) -> int:
-        """What the cache holds, as ``plan`` counts it."""
-        return self.cache.tokens(self.num_blocks, self.max_model_len)
-
-    @cached_property
-    def max_len(self) -> int:
-        """The longest sequence that both the model and the cache can hold."""
-        return self.cache.longest(self.num_blocks, self.max_model_len)
 
 
 @dataclass
@@ -130,7 +78,8 @@ class Scheduler:
             self.counters,
         )
         self.pool = self._cache.pool
-        self._drafter = config.speculation and Drafter(config.speculation, self._cache)
+        self._committer = RowCommitter(self._cache, self.counters, config.reuses_prefixes)
+        self._drafter = config.speculation and DraftScheduler(config.speculation, self._cache)
         self._flights: deque[_Flight] = deque()
         self._free_slots = list(reversed(range(self.config.max_num_seqs)))
         self._released: list[int] = []
@@ -424,67 +373,14 @@ class Scheduler:
                 outputs.append((seq.id, Failure("non_finite", NON_FINITE)))
         for checkpoint in flight.checkpoints:
             self._cache.commit_checkpoint(checkpoint)
-        # Rows that need more than "append a token" are few; finding them first keeps the loop lean.
-        special = {
-            *step.unsampled,
-            *step.drafts,
-            *step.provisional,
-            *step.targets,
-            *result.logprobs,
-        }
-        ends = map(add, step.starts, step.counts)
-        plain = 0
-        rows = zip(flight.sequences, ends, result.tokens, strict=True)
-        for row, (seq, end, token) in enumerate(rows):
-            if seq.done:
-                continue
-            ordinary = seq.prompt_len < end < seq.max_len - 1 and token not in seq.stop_tokens
-            if ordinary and not (row in special or seq.grammar or seq.fault_count):
-                seq.tokens.append(token)
-                outputs.append((seq.id, Delta([token])))
-                plain += 1
-                if end >= (seq.num_cached_blocks + 1) * BLOCK_SIZE:
-                    self._cache.commit(seq, end)
-            elif output := self._commit_row(seq, row, step, result):
-                outputs.append((seq.id, output))
-        self.counters.generation_tokens += plain
+        deltas, eventful = self._committer.commit(step, flight.sequences, result)
+        outputs += deltas
+        for seq, delta in eventful:
+            outputs.append((seq.id, self._conclude(seq, delta)))
         return outputs
 
-    def _commit_row(
-        self, seq: Sequence, row: int, step: Step, result: StepResult
-    ) -> Delta | Failure | None:
-        end = step.starts[row] + step.counts[row]
-        seq.scores += result.prompt_logprobs.get(row, ())
-        if row in step.unsampled:
-            self._cache.commit(seq, end)
-            if end >= seq.fault_position:
-                seq.fault_count = 0
-            return None
-
-        drawn = [result.tokens[row]]
-        if row in step.provisional or row in step.drafts:
-            accepted, proposed = result.accepted.get(row, []), step.drafts.get(row, 0)
-            drawn[:0], end = accepted, len(seq.tokens) + len(accepted)
-            seq.computed -= proposed - len(accepted)
-            seq.draft_computed -= proposed - len(accepted)
-            seq.acceptance.record(proposed, len(accepted))
-            self.counters.draft_tokens += proposed
-            self.counters.accepted_draft_tokens += len(accepted)
-
-        delta = Delta([])
-        if len(seq.tokens) == seq.prompt_len:
-            delta.cached_tokens, delta.queue_s = seq.cached_tokens, seq.queue_s
-            delta.prompt_logprobs = seq.scores if seq.scoring else None
-            delta.pooled = result.pooled.get(row)
-            self.counters.prompt_tokens += seq.prompt_len
-            self.counters.prefix_cache_queries += seq.prompt_len * self.config.reuses_prefixes
-            self.counters.prefix_cache_hits += seq.cached_tokens or 0
-        delta.finish_reason = self._append(seq, drawn, delta.tokens)
-        if row in result.logprobs:
-            delta.logprobs = [result.logprobs[row]][: len(delta.tokens)]
-        self.counters.generation_tokens += len(delta.tokens)
-        self._cache.commit(seq, min(end, len(seq.tokens)))
-
+    def _conclude(self, seq: Sequence, delta: Delta) -> Delta | Failure:
+        """End a request if its new tokens say so, or clear it of its faults."""
         if seq.grammar and seq.grammar.error:
             self._retire(seq)
             return Failure("generation", f"Structured output failed: {seq.grammar.error}")
@@ -495,14 +391,6 @@ class Scheduler:
             if isolated:  # make way for the next suspect
                 self._requeue_all()
         return delta
-
-    def _append(self, seq: Sequence, drawn: list[int], kept: list[int]) -> FinishReason | None:
-        for token in drawn[: seq.max_len - len(seq.tokens)]:
-            seq.tokens.append(token)
-            kept.append(token)
-            if token in seq.stop_tokens or (seq.grammar and seq.grammar.advance(token)):
-                return "stop"
-        return "length" if len(seq.tokens) >= seq.max_len else None
 
     def in_steps(self) -> list[Sequence]:
         """Those in either step in flight: a GPU launches the second before the first is done."""

@@ -18,6 +18,7 @@ from shardwell.core.protocol import Sampling
 from shardwell.workers.checkpoint.slices import EMBEDDING, HEAD
 from shardwell.workers.checkpoint.source import Adapter, Source, locate_adapter
 from shardwell.workers.config import RunnerConfig
+from shardwell.workers.models.mtp import Mtp
 from shardwell.workers.spec import read_spec
 
 VOCABULARY = 301
@@ -129,6 +130,17 @@ class SampleModel:
             for each in self.requests[1:]
         ]
         return adapter
+
+    def add_mtp_head(self) -> Mtp:
+        """A random one, of a family without experts."""
+        spec = read_spec(self.folder)
+        assert spec.mtp
+        tensors, (whole,) = load_file(self.folder / "model.safetensors"), spec.shards(1)
+        for cut in (cut for each in spec.mtp.projections(whole) for cut in each.slices):
+            tensors[f"{cut.module}.weight"] = torch.randn(cut.shape) * cut.shape[1] ** -0.5
+        tensors |= {each.name: torch.ones(each.shape) for each in spec.mtp.vectors(whole)}
+        save_file(tensors, self.folder / "model.safetensors")
+        return spec.mtp
 
     def verify(self, completions: Sequence[Completion], dtype: str | None = None) -> str:
         """Raises unless these answers to ``requests`` are transformers' own."""

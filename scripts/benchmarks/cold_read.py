@@ -22,7 +22,7 @@ from safetensors.torch import save_file
 from shardwell.workers.checkpoint.slices import EMBEDDING, WeightSlice
 from shardwell.workers.checkpoint.source import locate
 from shardwell.workers.config import RunnerConfig
-from shardwell.workers.loader import open_weights
+from shardwell.workers.model_files import open_weights
 from shardwell.workers.spec import ModelSpec, read_spec
 
 SHAPES = {"8B": (4096, 14336), "70B": (8192, 28672)}  # hidden and MLP widths
@@ -98,7 +98,9 @@ def measure(
 def load(
     config: RunnerConfig, rank: int, size: int, advised: bool, barrier: Any, results: Any
 ) -> None:
-    weights = open_weights(config, lambda *progress: None, (rank, size) if advised else None)
+    weights = open_weights(
+        config.source, config.spec, lambda *_: None, None, (rank, size) if advised else None
+    )
     barrier.wait()
     before, start = psutil.Process().io_counters().read_bytes, time.perf_counter()
     kept = sum(weights.dense(cut).clone().nbytes for cut in slices(config.spec, rank, size))

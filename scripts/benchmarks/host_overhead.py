@@ -16,7 +16,8 @@ import uvloop
 
 from shardwell.cluster.engine.policy import StepTimeEstimator
 from shardwell.cluster.engine.request_server import RequestServer
-from shardwell.cluster.engine.scheduler import Output, Scheduler, SchedulerConfig
+from shardwell.cluster.engine.scheduler import Output, Scheduler
+from shardwell.cluster.engine.scheduler_config import SchedulerConfig
 from shardwell.cluster.engine.steps import StepLoop
 from shardwell.cluster.engine.wire import Submit
 from shardwell.cluster.engine.worker_executor import WorkerExecutor

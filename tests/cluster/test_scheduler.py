@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardwell.cluster.engine.scheduler import FAULTS_TO_ISOLATE, Scheduler, SchedulerConfig
+from shardwell.cluster.engine.scheduler import FAULTS_TO_ISOLATE, Scheduler
+from shardwell.cluster.engine.scheduler_config import SchedulerConfig
 from shardwell.cluster.protocol import Request
 from shardwell.core.protocol import Sampling
 from tests.support.scheduler_rig import (

@@ -9,7 +9,8 @@ from shardwell.cluster.control.stats import DeploymentStats
 from shardwell.cluster.driver.engine_config import watchdog_limits
 from shardwell.cluster.engine.policy import RestartBudget, StepTimeEstimator
 from shardwell.cluster.engine.recovery_policy import RecoveryPolicy, Workload
-from shardwell.cluster.engine.scheduler import Scheduler, SchedulerConfig
+from shardwell.cluster.engine.scheduler import Scheduler
+from shardwell.cluster.engine.scheduler_config import SchedulerConfig
 from shardwell.cluster.protocol import Request
 from shardwell.cluster.routing.affinity import SeenPrefixes, choose, prefix_keys
 from shardwell.cluster.status import Counters, Incident

@@ -30,6 +30,7 @@ def test_it_passes_on_two_cards():
     for name in "with graphs", *(f"{each} with graphs" for each in models):
         assert details[name].startswith("bfloat16, logprobs within")
     assert details["piecewise against eager"].startswith("bfloat16, logprobs within")
+    assert all(details[name].endswith("accepted") for name in ("a draft model", "an MTP head"))
     assert "without graphs" in details["a mixed step"]
     assert "illegal memory access" in details["recovery from a poisoned context"]
     assert "Plain torch" not in done.stdout

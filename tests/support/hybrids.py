@@ -6,7 +6,7 @@ import signal
 from unittest import mock
 
 from shardwell.cluster.engine import cache_manager
-from shardwell.cluster.engine.drafting import Drafter
+from shardwell.cluster.engine.drafting import DraftScheduler
 from shardwell.cluster.engine.speculation import Speculation
 from shardwell.cluster.gpu_check.sections.engine import _forbid_sync
 from tests.support.drafts import drafting
@@ -121,7 +121,7 @@ class Tour:
             return guesses[:count] + [token ^ 1 for token in guesses[count:]]
 
         self.engine.reset(speculation=Speculation())
-        with mock.patch.object(Drafter, "_look_up", look_up), drafting(3):
+        with mock.patch.object(DraftScheduler, "_look_up", look_up), drafting(3):
             self.check([asked])
         counters = self.engine.scheduler.counters
         assert 0 < counters.accepted_draft_tokens < counters.draft_tokens

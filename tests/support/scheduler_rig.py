@@ -6,7 +6,8 @@ from unittest import mock
 from hypothesis import strategies as st
 
 from shardwell.cluster.engine import cache_manager
-from shardwell.cluster.engine.scheduler import FAULTS_TO_ISOLATE, Scheduler, SchedulerConfig
+from shardwell.cluster.engine.scheduler import FAULTS_TO_ISOLATE, Scheduler
+from shardwell.cluster.engine.scheduler_config import SchedulerConfig
 from shardwell.cluster.engine.sequence import Failure
 from shardwell.cluster.engine.speculation import Speculation
 from shardwell.cluster.protocol import Request

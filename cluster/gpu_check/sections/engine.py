@@ -13,6 +13,8 @@ from shardwell.cluster.gpu_check.rig import Cases, Rig
 from shardwell.cluster.gpu_check.sample_model import TOLERANCES, VOCABULARY, SampleModel, prompt
 from shardwell.cluster.protocol import Request
 from shardwell.core.protocol import LateMasks, Sampling, Step
+from shardwell.workers.config import DraftModel
+from shardwell.workers.models.mtp import Mtp
 from shardwell.workers.runner import PendingStep, Runner
 
 _STORE_BYTES = 1 << 30
@@ -82,6 +84,8 @@ def cases(rig: Rig) -> Cases:
         "Nemotron-H with graphs": lambda: _parity(SampleModel(rig, "nemotron_h", **_MAMBA)),
         "DeepSeek with graphs": lambda: _parity(SampleModel(rig, "deepseek_v3", **_LATENT)),
         "gpt-oss with graphs": lambda: _parity(SampleModel(rig, "gpt_oss", **_GPT_OSS)),
+        "a draft model": partial(_draft_model, rig),
+        "an MTP head": partial(_mtp_head, rig),
         "experts in float32": lambda: _parity(
             SampleModel(rig, "qwen3_moe", **_EXPERTS), dtype="float32"
         ),
@@ -104,6 +108,33 @@ def _parity(model: SampleModel, lora: bool = False, **fields: Any) -> str:
         replays = engine.runner.num_replays - before
     assert (replays == 0) == config.enforce_eager, f"{replays} steps replayed a graph"
     return f"{config.dtype}, {model.verify(completions, config.dtype)}"
+
+
+def _draft_model(rig: Rig) -> str:
+    model = SampleModel(rig)
+    own = model.config()
+    return _with_drafts(model, DraftModel(own.source, own.spec))
+
+
+def _mtp_head(rig: Rig) -> str:
+    model = SampleModel(rig, "qwen3_5_text", **_STATES)
+    return _with_drafts(model, model.add_mtp_head())
+
+
+def _with_drafts(model: SampleModel, draft: DraftModel | Mtp) -> str:
+    """Greedy beside sampled, with torch set to raise if a step waits for the device."""
+    config = model.config(draft=draft)
+    del model.requests[1:]  # logprobs would keep the others from drafting
+    with LocalEngine(config) as engine:
+        _forbid_sync(engine.runner)
+        engine.reset(speculation=Speculation(2, method="mtp" if config.mtp else "draft_model"))
+        sampled = engine.submit(Request(prompt(3), Sampling(temperature=20), 7))
+        completions = engine.generate(model.requests)
+        counters = engine.scheduler.counters
+    assert len(sampled.tokens) == 7, sampled.failure
+    assert counters.accepted_draft_tokens, f"none of {counters.draft_tokens} drafts was accepted"
+    accepted = f"{counters.accepted_draft_tokens} of {counters.draft_tokens} drafts accepted"
+    return f"{config.dtype}, {model.verify(completions)}, {accepted}"
 
 
 def _piecewise(rig: Rig) -> str:

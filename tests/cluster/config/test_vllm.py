@@ -106,6 +106,14 @@ def test_a_line_from_an_old_vllm_is_planned_with_one_notice(tmp_path, caplog):
             "m --speculative-model [ngram] --num-speculative-tokens 5 --ngram-prompt-lookup-max 3",
             {"speculative_config": {"num_speculative_tokens": 5, "prompt_lookup_max": 3}},
         ),
+        (
+            "m --speculative-model small --num-speculative-tokens 5",
+            {"speculative_config": {"model": "small", "num_speculative_tokens": 5}},
+        ),
+        (
+            "m -sc '{method: qwen3_next_mtp, model: m, draft_tensor_parallel_size: 1}'",
+            {"speculative_config": {"method": "mtp"}},
+        ),
     ],
 )
 def test_a_line_means_these_settings(line, expected):

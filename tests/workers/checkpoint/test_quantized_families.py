@@ -18,7 +18,7 @@ from shardwell.kernels.cpu import CpuKernels
 from shardwell.kernels.reference import ReferenceKernels
 from shardwell.workers.checkpoint.matrices import Quantized
 from shardwell.workers.checkpoint.slices import HEAD
-from shardwell.workers.loader import open_weights
+from shardwell.workers.model_files import open_weights
 from shardwell.workers.models.parts import AnyAttention
 from tests.support.checkpoints import MULTIMODAL, scratch_folder, tiny_checkpoint
 from tests.support.quantized import pack_block_fp8, pack_fp8, pack_int4, pack_nvfp4
@@ -247,7 +247,7 @@ def test_it_matches_transformers_on_its_dequantised_weights(case):
 @pytest.mark.parametrize("case", LAYOUTS)
 def test_the_plan_knows_from_the_config_how_each_module_is_stored(case):
     config = runner_config(checkpoint(case)[0])
-    spec, weights = config.spec, open_weights(config, lambda *_: None)
+    spec, weights = config.spec, open_weights(config.source, config.spec, lambda *_: None)
     (shard,), quant = spec.shards(1), spec.quantization
     cuts = [cut for projection in spec.projections(shard) for cut in projection.slices]
     planned, stored = {}, {}
