@@ -99,10 +99,10 @@ class CacheLayout:
         depth = next(filter(wastes_little, range(max(pages.values()), 0, -1)))
         groups = [kind for kind, count in pages.items() for _ in range(0, count, depth)]
         homes: list[Home | None] = [None] * len(layers)
-        for index, need in enumerate(layers):
-            if need:
+        for index, own in enumerate(layers):
+            if own:
                 page, lane = places[index]
-                homes[index] = Home(groups.index(need.kind) + page // depth, page % depth, lane)
+                homes[index] = Home(groups.index(own.kind) + page // depth, page % depth, lane)
         widest = max((kind.size for kind in groups if isinstance(kind, WindowCache)), default=0)
         lookahead = min(2 * token_budget, max(_LOOKAHEAD, 2 * widest))
         return cls(tuple(groups), tuple(homes), lookahead)

@@ -92,7 +92,7 @@ class _Loader:
     def model(self) -> CausalLM:
         model = self._decoder()
         if mtp := self._config.mtp:
-            self.shard, self._sites, home = model.shard, [], self._layout.homes[-1]
+            self.shard, self._sites, home = model.shard, list[Site](), self._layout.homes[-1]
             assert home
             head = mtp.build(self, model.embedding, len(model.layers), home.group)
             self._caches.append(self._cache(mtp.prefix, mtp.layer))

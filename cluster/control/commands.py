@@ -51,9 +51,9 @@ def _operation(method: Callable[P, Awaitable[None]]) -> Callable[P, Awaitable[st
 def _check_files(deployment_config: DeploymentConfig) -> None:
     """If a folder has been overwritten since the start, no replica would come back."""
     runner = deployment_config.runner
-    for model in filter(None, (runner, runner.draft_model)):
-        if model.source.sample:
-            fetch_weights(model.source, lambda *progress: None)
+    for source in runner.source, runner.draft_model and runner.draft_model.source:
+        if source and source.sample:
+            fetch_weights(source, lambda *progress: None)
     for adapter in deployment_config.adapters:
         check_adapter(adapter, runner.spec)
 

@@ -81,7 +81,8 @@ class ScheduledBatch:
     @cached_property
     def _offsets(self) -> Ints:
         """Of each token within its row."""
-        return np.arange(len(self.tokens)) - (self.stops - self.counts).repeat(self.counts)
+        firsts: Ints = (self.stops - self.counts).repeat(self.counts)
+        return np.arange(len(firsts)) - firsts
 
     def as_decodes(self) -> Self:
         """A row for each token of a step with drafts."""
