@@ -50,6 +50,8 @@ class Kernels(ABC, Generic[Matrix, Experts]):
     dtype: torch.dtype  # of dense weights, and of the KV cache unless that is FP8
     activation_dtype: torch.dtype
     capturable = True  # whether ``capture`` may be used
+    rounds_fp8_inputs = False  # whether the input of an FP8 matrix may be rounded to FP8 too
+    candidates: Collection[str] = ()  # those of ``kernels.candidates`` that the device can try
     heads_apart = False  # whether a block is laid out by KV head, and not by token
 
     @abstractmethod
@@ -320,8 +322,15 @@ class Kernels(ABC, Generic[Matrix, Experts]):
         Logits are float32, and -inf bans a token. The ids are in range even for a row of NaN.
         """
 
+    def prefer(self, candidates: Collection[str]) -> None:
+        """Use these of its ``candidates`` and no others. Passes captured before do not change."""
+        raise NotImplementedError(f"{type(self).__name__} has no candidates")
+
     def fall_back(self, names: Collection[str]) -> None:
-        """Run plain torch in place of these kernels, and for ``"graphs"`` capture nothing more."""
+        """Run plain torch in place of these kernels, and for ``"graphs"`` capture nothing more.
+
+        A candidate among them is no longer preferred.
+        """
         raise NotImplementedError(f"{type(self).__name__} has no fallbacks")
 
     def bucket(self, rows: int) -> int | None:

@@ -13,6 +13,9 @@ PADDING_BLOCK = 0
 #: A layer's adapters are padded to a rank that is a multiple of this.
 LORA_RANK_ALIGNMENT = 16
 
+#: From this many rows, a GPU unpacks a quantised matrix once for cuBLAS, and not for every tile.
+UNPACKED_ROWS = 2048
+
 #: Added to the squared length of Gated DeltaNet's queries and keys when they are normalised.
 L2_NORM_EPS = 1e-6
 

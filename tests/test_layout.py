@@ -32,7 +32,7 @@ ORDER = {
     ],
     "kernels": [
         *("conformance", "gpu", "cpu", "reference"),
-        *("interface", "arguments", "cache", "state", "weights", "shapes"),
+        *("interface", "arguments", "cache", "state", "weights", "candidates", "shapes"),
     ],
 }
 

@@ -25,6 +25,7 @@ from shardwell.core.endpoint import LOOPBACK, Endpoint
 from shardwell.core.errors import ShardwellError
 from shardwell.core.process import Identity, init_process, large_imports
 from shardwell.core.protocol import StoreIndex
+from shardwell.kernels.candidates import CANDIDATES
 from shardwell.parallel.transport import Transport
 from shardwell.workers.channel import StepChannel
 from shardwell.workers.checkpoint.source import Adapter
@@ -145,7 +146,7 @@ class Worker:
     async def load(
         self, config: RunnerConfig, assignment: Assignment, store: StoreAccess | None
     ) -> dict[str, str] | Fault:
-        """Returns the kernels that fail on this card, and why."""
+        """Returns the kernels that fail here and the candidates that do not win, and why."""
         # Now, or a new driver would take it for a standby while this waits behind ``preload``.
         self._assignment = self._assignment or assignment
 
@@ -175,6 +176,10 @@ class Worker:
                 self._failed_kernels = self._kernel_check.run(self._progress)
             self._progress("preparing kernels", 0, 1)
             self._runner = self._make_runner(config, assignment, store)
+            if self._kernel_check:
+                # A group does without all that any of its ranks reports, so its ranks are alike.
+                self._runner.prefer(winners := self._kernel_check.winners)
+                self._failed_kernels |= dict.fromkeys(CANDIDATES.keys() - winners, "it did not win")
             self._loaded = config
             log.info("Loaded shard %d of %d on %s", rank, size, assignment.device)
 

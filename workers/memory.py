@@ -7,7 +7,8 @@ only where it measures more, so the cache that it ends up with is the one that w
 from dataclasses import dataclass
 
 from shardwell.core.errors import ConfigError
-from shardwell.kernels.shapes import BLOCK_SIZE, LORA_RANK_ALIGNMENT, HeadLayout
+from shardwell.kernels.candidates import CUDNN_TOKENS
+from shardwell.kernels.shapes import BLOCK_SIZE, LORA_RANK_ALIGNMENT, UNPACKED_ROWS, HeadLayout
 from shardwell.parallel.plan import Shard
 from shardwell.workers.cache import CacheLayout, blocks_for
 from shardwell.workers.checkpoint.slices import EMBEDDING, HEAD
@@ -41,7 +42,6 @@ STORE_SCRATCH_BYTES = 32 * MIB
 _CUBLAS_BYTES = 80 * MIB  # a workspace for each of two streams
 _GRAPH_ROWS = 512  # the most tokens in a captured pass
 _GRAPH_BYTES_PER_LAYER = 64 << 10  # the driver's record of a dozen launches
-_FUSED_ROWS = 256  # beyond this many, a quantised matrix is unpacked for cuBLAS
 _LATENT_HEADS = 16  # that one program serves from a latent cache
 _SAMPLER_COPIES = 7  # of a slice of logits, at the peak of applying penalties on rank 0
 _GATHER_COPIES = 3  # on the other ranks
@@ -136,12 +136,34 @@ def _pass_bytes(config: RunnerConfig, shard: Shard, tokens: int, attends: bool =
     if config.device == "cpu":
         return count
     if attends:
+        count += tokens * max(_cudnn_width(config, shard, tokens) - widest, 0) * element
         layouts = (each.heads(shard).layout for each in spec.attentions)
         count += max(_split_bytes(config, heads, tokens) for heads in layouts)
-    if spec.quantization and tokens > _FUSED_ROWS:
-        projections = [each for layer, own in shares for each in layer.projections("", own)]
-        count += max(p.outputs * p.inputs for p in projections if p.copies == 1) * element
-    return count
+    return count + _quantized_bytes(config, shard, tokens) if spec.quantization else count
+
+
+def _cudnn_width(config: RunnerConfig, shard: Shard, tokens: int) -> int:
+    """Attention's tensors beside cuDNN's copies, which are padded by up to a quarter."""
+    widths = [
+        each.activation_width(shard) * 3 // 2
+        for each in config.spec.attentions
+        if tokens >= CUDNN_TOKENS and each.heads(shard).layout.head_dim <= 128
+    ]
+    return max(widths, default=0)
+
+
+def _quantized_bytes(config: RunnerConfig, shard: Shard, tokens: int) -> int:
+    """A matrix that is unpacked for cuBLAS, or on other cards an input that is rounded to FP8."""
+    unpacked = inputs = 0
+    for layer, own in config.spec.distinct_shares(shard):
+        for each in layer.projections("", own):
+            inputs = max(inputs, each.inputs)
+            if tokens >= UNPACKED_ROWS and each.copies == 1:
+                unpacked = max(unpacked, each.outputs * each.inputs)
+        if experts := layer.experts:
+            inputs = max(inputs, experts.top_k * experts.projections("", own)["down"].inputs)
+    rounded = tokens * inputs * 9 // 8  # with a scale for every 32 codes
+    return max(unpacked * _element_bytes(config), rounded)
 
 
 def _split_bytes(config: RunnerConfig, heads: HeadLayout, tokens: int) -> int:

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 
+from shardwell.kernels.candidates import CANDIDATES
+
 
 def of_kernels(fallbacks: Mapping[str, str]) -> Iterator[str]:
     for kernel, why in sorted(fallbacks.items()):
         if kernel == "graphs":
             yield f"Serving without CUDA graphs, which is slower: {why}."
-        else:
+        elif kernel not in CANDIDATES:
             eager = " and without CUDA graphs" if kernel in ("attention", "experts") else ""
             yield f"Plain torch replaces the {kernel} kernel, more slowly{eager}: {why}."
 

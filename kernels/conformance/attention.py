@@ -76,6 +76,15 @@ def make_batch(trial: Trial, tables: Tensor, spans: list[tuple[int, int, int]]) 
     )
 
 
+def packed_batch(trial: Trial, sequences: Sequence[tuple[int, int]]) -> tuple[Batch, int]:
+    """For (new tokens, length) of each sequence; and how many blocks they take."""
+    counts = [-(-length // BLOCK_SIZE) for _, length in sequences]
+    firsts = torch.tensor([0, *accumulate(counts)])
+    tables = firsts[:-1, None] + torch.arange(max(counts))
+    spans = [(row, length - new, length) for row, (new, length) in enumerate(sequences)]
+    return make_batch(trial, tables, spans), sum(counts)
+
+
 def writer(
     trial: Trial, scene: Scene, length: int
 ) -> Callable[[Kernels[Any, Any], Sequence[Tensor], KvCache, Batch], Tensor]:

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from shardwell.kernels.arguments import LoraBank
 from shardwell.kernels.cache import decode
 from shardwell.kernels.conformance.trial import Check, Trial
-from shardwell.kernels.shapes import Activation, Routing
+from shardwell.kernels.shapes import FP8_MAX, UNPACKED_ROWS, Activation, Routing
 from shardwell.kernels.weights import DenseWeight, Fp4Weight, Fp8Weight, IntWeight, Weight
 
 _EXPERT_WEIGHTS = 1 << 25
@@ -20,6 +21,7 @@ class Layout:
     kind: str  # dense, int4, int8, fp4 or fp8
     group_size: int = 0  # 0 for one group in each row
     shuffled: bool = False
+    block_rows: int = 1  # that share their scales, in fp8
 
     def draw(self, trial: Trial, outputs: int, columns: int) -> Weight:
         """A matrix that keeps activations at about their size, with every code and zero point."""
@@ -39,17 +41,37 @@ class Layout:
             return Fp4Weight(codes, small, scales[:, 0] / 3 / largest, group, order)
         if self.kind == "fp8":
             codes[(codes & 0x7F) == 0x7F] = 0  # NaN
-            return Fp8Weight(codes, scales / 128, group, order)
+            shared = scales[torch.arange(outputs) // self.block_rows]
+            return Fp8Weight(codes, shared / 128, group, order)
         zeros = trial.integers(levels + 1, *scales.shape, dtype=torch.int16)
         scales = (scales * 2 / levels).to(torch.float16 if levels == 16 else torch.float32)
         return IntWeight(codes, scales, zeros, levels.bit_length() - 1, group, order)
+
+
+def _rounds_inputs(trial: Trial, weight: Weight) -> bool:
+    return trial.kernels.rounds_fp8_inputs and isinstance(weight, Fp8Weight)
+
+
+def _exact_inputs(trial: Trial, x: Tensor, weight: Weight) -> Tensor:
+    """Near ``x``, but such that rounding to FP8 changes nothing, so the usual tolerances hold."""
+    if not (isinstance(weight, Fp8Weight) and _rounds_inputs(trial, weight)):
+        return x
+    order = slice(None) if weight.input_order is None else weight.input_order.long()
+    groups = x.cpu().float()[:, order].unflatten(1, (-1, weight.group_size))
+    # A power of two, under which each group's largest saturates; and not the same for all.
+    octaves = (groups.abs().amax(2, keepdim=True) / FP8_MAX).log2().floor()
+    codes = (groups / octaves.exp2()).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)
+    octaves -= trial.integers(3, *octaves.shape)
+    exact = torch.empty(x.shape)
+    exact[:, order] = (codes.float() * octaves.exp2()).flatten(1)
+    return exact.to(x)
 
 
 def linear(trial: Trial, layout: Layout, rows: Sequence[int], outputs: int, columns: int) -> None:
     weight = layout.draw(trial, outputs, columns)
     matrix, plain = trial.kernels.pack(weight), trial.reference.pack(weight)
     for index, count in enumerate(rows):
-        x = trial.activations(count, columns)
+        x = _exact_inputs(trial, trial.activations(count, columns), weight)
         bias = None if index % 2 else trial.activations(outputs)
         actual = trial.kernels.linear(x, matrix, bias)
         trial.close(actual, trial.reference.linear(x, plain, bias))
@@ -65,7 +87,28 @@ def _large_activations(trial: Trial, layout: Layout, outputs: int, columns: int)
     for rows in 1, 45, 200:
         x = trial.activations(rows, columns)
         x[:, 3], x[:, 4], x[:, -1] = 14_500, 20_000, -15_000
+        x = _exact_inputs(trial, x, weight)
         trial.close(trial.kernels.linear(x, matrix), trial.reference.linear(x, plain))
+
+
+def _rows_apart(trial: Trial, outputs: int, columns: int) -> None:
+    """Rows of any size, zeros, NaN and infinity, none of which may affect another's rounding."""
+    for layout in Layout("fp8"), Layout("fp8", 128):
+        weight = layout.draw(trial, outputs, columns)
+        matrix, plain = trial.kernels.pack(weight), trial.reference.pack(weight)
+        x = trial.activations(6, columns)
+        x[0], x[1], x[2], x[4, 5], x[5, -1] = x[0] * 1000, x[1] / 100, 0, torch.nan, torch.inf
+        actual, expected = trial.kernels.linear(x, matrix), trial.reference.linear(x, plain)
+        precision = torch.float8_e4m3fn if _rounds_inputs(trial, weight) else None
+        trial.close(actual[:4], expected[:4], precision)
+        trial.equal(actual.isfinite(), expected.isfinite())
+
+
+def _many_rows(trial: Trial, layouts: Sequence[Layout], outputs: int, columns: int) -> None:
+    for layout in layouts:
+        weight = layout.draw(trial, outputs, columns)
+        x = _exact_inputs(trial, trial.activations(UNPACKED_ROWS, columns), weight)
+        trial.close(*(k.linear(x, k.pack(weight)) for k in (trial.kernels, trial.reference)))
 
 
 def linear_by_head(trial: Trial, rows: int, heads: int, outputs: int, columns: int) -> None:
@@ -120,12 +163,16 @@ def experts(
         trial.activations(count, n) if biased else None for n in (neurons, hidden)
     )
     rules = activation, (up_bias, down_bias), weigh_inputs
+    # Nothing can make the neurons' outputs exact in FP8.
+    precision = torch.float8_e4m3fn if _rounds_inputs(trial, down[0]) else None
     for tokens in rows:
         x, logits = trial.activations(tokens, hidden), trial.activations(tokens, count)
+        x = _exact_inputs(trial, x, gate_up[0])
         logits[:, count // 2], logits[:, -1] = -9, 2  # one expert is idle and one is crowded
         ids, weights = trial.reference.route(logits, Routing(top_k))
         expected = trial.reference.experts(x, ids, weights, plain[0], plain[1], *rules)
-        trial.close(trial.kernels.experts(x, ids, weights, packed[0], packed[1], *rules), expected)
+        actual = trial.kernels.experts(x, ids, weights, packed[0], packed[1], *rules)
+        trial.close(actual, expected, precision)
 
 
 def checks(tiny: bool) -> dict[str, Check]:
@@ -154,6 +201,27 @@ def checks(tiny: bool) -> dict[str, Check]:
             hidden=hidden,
             width=width,
         )
+    for name, layout in {
+        "row": Layout("fp8"),
+        "group": Layout("fp8", 128),
+        "block": Layout("fp8", 128, block_rows=128),
+    }.items():
+        found[f"linear, fp8 by {name}"] = partial(
+            linear,
+            layout=layout,
+            rows=(3,) if tiny else (1, 7, 64, 201, 2100),
+            outputs=256 if tiny else 4608,
+            columns=384 if tiny else 3712,  # not a multiple of four groups
+        )
+    found["linear, fp8 apart"] = partial(
+        _rows_apart, outputs=16 if tiny else 1024, columns=256 if tiny else 20_480
+    )
+    found["linear, many rows"] = partial(
+        _many_rows,
+        layouts=list(layouts.values())[1:],
+        outputs=5 if tiny else 4611,
+        columns=128 if tiny else 3584,
+    )
     found["experts, GELU"] = partial(
         experts,
         layout=layouts["dense"],

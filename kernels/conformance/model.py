@@ -11,9 +11,9 @@ from shardwell.kernels.conformance.recurrent import StateScene
 from shardwell.kernels.conformance.routing import RouterShape
 from shardwell.kernels.conformance.rows import Span
 from shardwell.kernels.conformance.trial import Check
-from shardwell.kernels.shapes import LORA_RANK_ALIGNMENT, Activation
+from shardwell.kernels.shapes import LORA_RANK_ALIGNMENT, UNPACKED_ROWS, Activation
 
-_LONG = 1100  # tokens: beyond any size at which a back end changes its method
+_LONG = 1100  # tokens: beyond any size at which attention or experts change their method
 _SHORT = 40
 
 
@@ -75,7 +75,9 @@ def model_checks(shapes: ModelShapes) -> Iterator[tuple[str, Check]]:
         yield "attention", partial(attention.attend, scene=scene)
     for matrix in *shapes.matrices, shapes.head:
         if matrix.layout.kind != "dense":  # a dense matmul is torch's own
-            yield "linear", partial(matmul.linear, rows=sizes, **vars(matrix))
+            unpacked = matrix is not shapes.head and shapes.max_tokens >= UNPACKED_ROWS
+            counts = sizes + [UNPACKED_ROWS] * unpacked
+            yield "linear", partial(matmul.linear, rows=counts, **vars(matrix))
     for matrix in shapes.matrices:
         lora = partial(matmul.lora, outputs=matrix.outputs, columns=matrix.columns)
         yield "lora", partial(lora, rows=few, rank=LORA_RANK_ALIGNMENT)

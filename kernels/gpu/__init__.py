@@ -1,6 +1,6 @@
 """Triton and cuBLAS kernels for NVIDIA GPUs.
 
-Nothing is tuned at run time. Tile sizes follow from the card, the model's shape and the number of
+Tile sizes follow from the card, the candidates that it prefers, the model's shape and the number of
 rows rounded up to a power of two, and whatever else changes from step to step is kept out of
 Triton's specialisation. A warm-up therefore compiles every variant if it runs
 

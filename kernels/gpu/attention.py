@@ -48,6 +48,12 @@ def _count_resident(card: Card, warps: int, kernel: CompiledKernel | None) -> in
     return min(card.resident_programs(warps, kernel.n_regs, kernel.metadata.shared), MAX_RESIDENT)
 
 
+def _planned_length(tokens: int) -> int:
+    """cuDNN builds a plan for each length that it meets, so it meets only four in an octave."""
+    step = max(power_of_two(tokens) // 8, 1)
+    return ceil_div(tokens, step) * step
+
+
 def _in_tiles(heads: HeadLayout, rows: int) -> HeadLayout:
     """A latent cache's query heads in even groups, as if each had a KV head of its own."""
     count = ceil_div(heads.num_heads, rows)
@@ -125,6 +131,12 @@ class AttentionLauncher:
             return _Tiles(rows, 32, 4, 3)
         return _Tiles(rows, 16 if self._fp8 else 32, 8, 3)
 
+    def _pipelined(self, tiles: _Tiles) -> _Tiles:
+        """With two buffers for K and V, at the price of fewer programs on a multiprocessor."""
+        if self._card.roomy:
+            return replace(tiles, stages=5)
+        return replace(tiles, keys=max(tiles.keys // 2, 16), stages=5)
+
     def _suits_flash(self, chunk: tuple[int, int]) -> bool:
         """Whether to use FlashAttention. It needs a copy of K and V, so only whole prompts do."""
         tokens, length = chunk
@@ -149,13 +161,17 @@ class AttentionLauncher:
         k = self._cache.keys.index_select(0, blocks).flatten(0, 1)[:size]
         v = self._cache.values.index_select(0, blocks).flatten(0, 1)[:size]
         q = self._query[token : token + size].view(size, -1, self._heads.head_dim)
+        backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
+        if self._card.prefers("cudnn", size):
+            backends = [SDPBackend.CUDNN_ATTENTION]
+            if padding := _planned_length(size) - size:  # of zeros, which no real token sees
+                q, k, v = (F.pad(x, (0, 0, 0, 0, 0, padding)) for x in (q, k, v))
         q, k, v = (x[None].transpose(1, 2) for x in (q, k, v))
-        # cuDNN, torch's choice on some cards, builds a new plan for every length.
-        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+        with sdpa_kernel(backends):
             result = F.scaled_dot_product_attention(
                 q, k, v, is_causal=True, scale=self._scale, enable_gqa=True
             )
-        self._out[token : token + size] = result[0].transpose(0, 1).flatten(1)
+        self._out[token : token + size] = result[0, :, :size].transpose(0, 1).flatten(1)
 
     def _arguments(self, first: int, count: int) -> tuple[Tensor | float | None, ...]:
         batch, heads, cache, options = self._batch, self._heads, self._cache, self._options
@@ -184,10 +200,12 @@ class AttentionLauncher:
         """``count`` sequences of at most ``tokens`` new tokens, in tiles of ``rows``."""
         card, heads, query = self._card, self._heads, self._query
         tiles = self._split_tiles(rows)
+        if tokens == 1 and card.prefers("pipelined_decode"):
+            tiles = self._pipelined(tiles)
         # As many programs as the card holds at once: more would wait for a second wave.
         options = self._options
         kind = options.chunked, not options.soft_cap, options.sinks is None, self._cache.dtype
-        variant = card, query.dtype, heads.head_dim, heads.latent, rows, *kind
+        variant = card, query.dtype, heads.head_dim, heads.latent, tiles, *kind
         resident = _resident.get(variant)
         programs = (resident or MAX_RESIDENT) * card.processors
         spare = min(max(programs // heads.num_kv_heads, 1), MAX_SPARE)
@@ -200,12 +218,13 @@ class AttentionLauncher:
             kernel = paged.split_attention[((size + spare) * heads.num_kv_heads,)](
                 *self._arguments(begin, size), totals, peaks, shares, spare, part_rows,
                 tiles.rows, tiles.keys, SPLIT_SEQUENCES,
-                num_warps=tiles.warps, num_stages=tiles.stages,
+                num_warps=tiles.warps, num_stages=tiles.stages, launch_pdl=card.launches_early,
             )  # fmt: skip
             if resident is None:
                 _resident[variant] = _count_resident(card, tiles.warps, kernel)
             paged.merge_parts[size, part_rows](
                 self._out, totals, peaks, shares, self._batch.query_starts, begin,
                 heads.num_heads, part_rows, heads.value_dim, self._padded, 16,
+                launch_pdl=card.launches_early,
             )  # fmt: skip
             del totals  # or the next launch's would lie beside it

@@ -1,6 +1,7 @@
 """The ``Kernels`` interface on a GPU."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -19,6 +20,7 @@ from shardwell.kernels.arguments import (
     SamplingRows,
 )
 from shardwell.kernels.cache import KvCache
+from shardwell.kernels.candidates import CANDIDATES
 from shardwell.kernels.gpu import (
     experts,
     graphs,
@@ -66,7 +68,9 @@ class GpuKernels(Kernels[Matrices, Matrices]):
                 torch.cuda.set_device(self.device)  # Triton launches on the current device
             _accumulate_in_float32()
             self._recorder = graphs.Recorder()
-        self._card = card or Card.of(self.device)
+        self._card = card = card or Card.of(self.device)
+        self.rounds_fp8_inputs = card.multiplies_fp8(dtype)
+        self.candidates = [name for name, c in CANDIDATES.items() if card.offers(c.method, dtype)]
 
     def pack(self, weight: Weight) -> Matrices:
         return self.pack_experts([weight])
@@ -92,10 +96,10 @@ class GpuKernels(Kernels[Matrices, Matrices]):
         lora.add_lora(self._card, y, x, bank, adapter_ids)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return rowwise.rms_norm(x, None, weight, eps)
+        return rowwise.rms_norm(x, None, weight, eps, self._card.launches_early)
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return rowwise.rms_norm(x, residual, weight, eps)
+        return rowwise.rms_norm(x, residual, weight, eps, self._card.launches_early)
 
     def sum_squares(self, x: Tensor, groups: NormGroups) -> Tensor:
         return rowwise.sum_squares(x, groups)
@@ -110,7 +114,7 @@ class GpuKernels(Kernels[Matrices, Matrices]):
         rowwise.copy_rows(y, x, adapter_ids, adapter)
 
     def act_and_mul(self, gate_up: Tensor, activation: Activation = "silu") -> Tensor:
-        return rowwise.act_and_mul(gate_up, activation)
+        return rowwise.act_and_mul(gate_up, activation, self._card.launches_early)
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor, into: Tensor | None = None) -> Tensor:
         return rowwise.sigmoid_gate(x, gate, into)
@@ -124,7 +128,7 @@ class GpuKernels(Kernels[Matrices, Matrices]):
         rope: Rope,
         norm: HeadNorm | None = None,
     ) -> Tensor:
-        return rope_and_cache(qkv, cache, batch, heads, rope, norm)
+        return rope_and_cache(qkv, cache, batch, heads, rope, norm, self._card.launches_early)
 
     def cache_latent(
         self,
@@ -193,7 +197,7 @@ class GpuKernels(Kernels[Matrices, Matrices]):
         bias: Tensor | None = None,
         expert_scales: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        return route(logits, routing, bias, expert_scales)
+        return route(logits, routing, bias, expert_scales, self._card.launches_early)
 
     def experts(
         self,
@@ -219,9 +223,14 @@ class GpuKernels(Kernels[Matrices, Matrices]):
     def sample(self, logits: Tensor, rows: SamplingRows) -> Tensor:
         return sampling.sample(logits, rows)
 
+    def prefer(self, candidates: Collection[str]) -> None:
+        preferred = frozenset(CANDIDATES[name] for name in candidates if name in self.candidates)
+        self._card = replace(self._card, preferred=preferred)
+
     def fall_back(self, names: Collection[str]) -> None:
+        self.prefer([each.name for each in self._card.preferred if each.name not in names])
         plain = PlainKernels(self.dtype, self.device)
-        for name in set(names) - {"graphs"}:
+        for name in set(names) - {"graphs", *CANDIDATES}:
             for method in REPLACES[name]:
                 setattr(self, method, getattr(plain, method))
         self.capturable &= {"graphs", *WAITS_FOR_DEVICE}.isdisjoint(names)

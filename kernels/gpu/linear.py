@@ -4,12 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardwell.kernels.gpu import matmul, rowwise
+from shardwell.kernels.gpu import matmul, rowwise, scaled
 from shardwell.kernels.gpu.card import Card, ceil_div, power_of_two
 from shardwell.kernels.gpu.packing import Matrices, PackedFormat
-
-#: Beyond this many rows, unpacking a matrix once for cuBLAS beats unpacking it for every tile.
-FUSED_ROWS = 256
+from shardwell.kernels.shapes import UNPACKED_ROWS
 
 
 def linear(
@@ -20,16 +18,20 @@ def linear(
         return _dense(x, matrix.values[0], bias, dtype)
     if matrix.input_order is not None:
         x = rowwise.reorder(x, matrix.input_order)
-    # Logits stay fused: a dense copy of an output head would take gigabytes.
-    if len(x) > FUSED_ROWS and dtype == x.dtype:
-        return F.linear(x, matmul.dequantize(matrix, dtype), bias)
+    if dtype == x.dtype:  # logits stay fused: a dense copy of an output head would take gigabytes
+        if card.prefers("scaled_mm", len(x)) and scaled.suits_torch(card, matrix):
+            return scaled.linear(card, x, matrix, bias)
+        if len(x) >= UNPACKED_ROWS and matrix.format != PackedFormat.E4M3:
+            return F.linear(x, matmul.dequantize(matrix, dtype), bias)
 
-    height = matmul.tile_height(matrix, len(x), x.dtype)
-    tiles = ceil_div(power_of_two(len(x)), height)
+    height = matmul.tile_height(card, matrix, len(x), x.dtype)
+    # A warm-up's step of ``UNPACKED_ROWS`` does not come here, so it cannot stand for smaller ones.
+    tiles = ceil_div(min(power_of_two(len(x)), UNPACKED_ROWS // 2), height)
     splits = matmul.count_splits(card, matrix, tiles, height, x.dtype)
     if splits == 1:
         return matmul.multiply(card, x, matrix, 1, dtype, bias=bias).squeeze(1)
-    return rowwise.add_parts(matmul.multiply(card, x, matrix, splits, torch.float32), bias, dtype)
+    parts = matmul.multiply(card, x, matrix, splits, torch.float32)
+    return rowwise.add_parts(parts, bias, dtype, card.launches_early)
 
 
 def linear_by_head(x: Tensor, stack: Matrices) -> Tensor:

@@ -6,6 +6,9 @@ they are used and a batch of one row wastes only the narrow side of a tile. Code
 small numbers, their terms add up in float32, and the scale is applied to that sum: no
 intermediate is ever a float16 that could overflow. An FP4 code times its group's scale is still
 exact in 16 bits, so there only the scale of the whole row is left for the sum.
+
+The tallest tiles have no registers for a second sum. There the codes are scaled first, which rounds
+them to the weights of a 16-bit checkpoint. FP8 tensor cores take their codes as they are.
 """
 
 from dataclasses import dataclass
@@ -15,6 +18,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shardwell.kernels.gpu import dependent, scaled
 from shardwell.kernels.gpu.card import Card, ceil_div, power_of_two
 from shardwell.kernels.gpu.packing import ZERO_BITS, Matrices, PackedFormat
 
@@ -22,6 +26,11 @@ _DENSE = tl.constexpr(PackedFormat.DENSE.value)
 _INT4 = tl.constexpr(PackedFormat.INT4.value)
 _FP8 = tl.constexpr(PackedFormat.FP8.value)
 _FP4 = tl.constexpr(PackedFormat.FP4.value)
+_E4M3 = tl.constexpr(PackedFormat.E4M3.value)
+_TALL = tl.constexpr(128)
+#: This many tiles of rows meet all the outputs before the next begin. Their inputs then stay in the
+#: L2 cache, and those of one matrix read its weights at the same time.
+_BAND = tl.constexpr(8)
 _FP4_SHRINKAGE = tl.constexpr(128.0)
 _INT4_ZERO = tl.constexpr((1 << ZERO_BITS[PackedFormat.INT4]) - 1)
 _INT8_ZERO = tl.constexpr((1 << ZERO_BITS[PackedFormat.INT8]) - 1)
@@ -121,16 +130,21 @@ def _unpack_fp4(
 
 @triton.jit(do_not_specialize=["rows", "fan_out", "row_weights"])
 def _matmul(
-    out, x, values, scales, output_scales, bias, tile_rows, tile_matrices, row_weights,
+    out, x, x_scales, values, scales, output_scales, bias, tile_rows, tile_matrices, row_weights,
     rows, fan_out, outputs, columns,
     FORMAT: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, STEP: tl.constexpr,
     WORDS: tl.constexpr, RUN: tl.constexpr, STEPS_PER_SCALE: tl.constexpr, STAGES: tl.constexpr,
+    launch_pdl: tl.constexpr,
 ):  # fmt: skip
     """One tile of ``out[rows, splits, outputs]``, from one split of the columns."""
-    tile = tl.program_id(0)
-    output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
-    split = tl.program_id(2)
-    splits = tl.num_programs(2)
+    dependent.wait(launch_pdl)
+    blocks = tl.cdiv(outputs, OUTPUTS)
+    program = tl.program_id(0)
+    tiles = tl.num_programs(0) // blocks
+    tile, block = tl.swizzle2d(program // blocks, program % blocks, tiles, blocks, _BAND)
+    output = block * OUTPUTS + tl.arange(0, OUTPUTS)
+    split = tl.program_id(1)
+    splits = tl.num_programs(1)
     steps = tl.cdiv(columns, STEP)
     row = tile * ROWS + tl.arange(0, ROWS)
     source = row
@@ -145,12 +159,12 @@ def _matmul(
     held = output < outputs
     column = tl.arange(0, STEP)
     x += source.to(tl.int64)[None, :] * columns + column[:, None]
-    if FORMAT == _DENSE:
+    if FORMAT == _DENSE or FORMAT == _E4M3:  # noqa: SIM109 (Triton has no ``in``)
         values += (matrix * outputs + output)[:, None] * columns + column[None, :]
     else:
-        values += (matrix * steps * outputs + output)[:, None] * WORDS + tl.arange(0, WORDS)[
-            None, :
-        ]
+        word = tl.arange(0, WORDS)[None, :]
+        values += (matrix * steps * outputs + output)[:, None] * WORDS + word
+    if FORMAT != _DENSE:
         scales += matrix * tl.cdiv(steps, STEPS_PER_SCALE) * outputs + output
 
     total = tl.zeros([OUTPUTS, ROWS], tl.float32)
@@ -161,6 +175,14 @@ def _matmul(
             inputs = tl.load(x + step * STEP, real[None, :] & inside[:, None], 0.0)
             numbers = tl.load(values + step * STEP, held[:, None] & inside[None, :], 0.0)
             total = tl.dot(numbers, inputs, total, input_precision="ieee")
+        elif FORMAT == _E4M3:
+            inputs = tl.load(x + step * STEP, real[None, :], 0.0)
+            numbers = tl.load(values + step * STEP, held[:, None], 0.0)
+            group = step // STEPS_PER_SCALE
+            factor = tl.load(scales + group * outputs, held, 0.0)
+            x_factor = tl.load(x_scales + group * (rows // fan_out) + source, real, 0.0)
+            # A step at a time even under one scale: Hopper's own FP8 sums keep only 14 bits.
+            total += tl.dot(numbers, inputs) * factor[:, None] * x_factor[None, :]
         else:
             inputs = tl.load(x + step * STEP, real[None, :], 0.0)
             words = tl.load(values + tl.cast(outputs, tl.int64) * WORDS * step, held[:, None], 0)
@@ -172,7 +194,10 @@ def _matmul(
                 total = tl.dot(numbers, inputs, total, input_precision="ieee")
             else:
                 numbers, factor = _unpack(words, scale, FORMAT, RUN, inputs.dtype)
-                total += tl.dot(numbers, inputs, input_precision="ieee") * factor[:, None]
+                if ROWS >= _TALL:
+                    total = tl.dot(numbers * factor.to(inputs.dtype)[:, None], inputs, total)
+                else:
+                    total += tl.dot(numbers, inputs, input_precision="ieee") * factor[:, None]
 
     own = matrix * outputs + output
     if FORMAT == _FP4:
@@ -217,12 +242,14 @@ class Groups:
     tile_matrices: Tensor  # [tiles]; -1 marks an empty tile
 
 
-def tile_height(matrices: Matrices, rows: int, dtype: torch.dtype) -> int:
+def tile_height(card: Card, matrices: Matrices, rows: int, dtype: torch.dtype) -> int:
     """Rows in a tile, for a matrix that is expected to meet ``rows`` of them."""
     if dtype == torch.float32:
         return 16
-    if matrices.format == PackedFormat.DENSE and rows > 256:
-        return 128  # with scales there are two accumulators, which would not fit the registers
+    # FP8 keeps two sums, beside which only a data-centre card needs no registers for operands.
+    fits = card.roomy or matrices.format != PackedFormat.E4M3
+    if rows > 256 and fits and card.uses_tensor_cores(dtype):
+        return 128
     return min(max(power_of_two(rows), 16), 64)
 
 
@@ -262,19 +289,23 @@ def multiply(
     ``bias`` has a row for each matrix.
     """
     if groups is None:
-        rows, height = len(x), tile_height(matrices, len(x), x.dtype)
+        rows, height = len(x), tile_height(card, matrices, len(x), x.dtype)
         tiles = ceil_div(rows, height)
     else:
         rows, (tiles, height) = groups.rows, groups.tile_rows.shape
     width = _tile_width(card, height, x.dtype)
     out = x.new_empty(rows, splits, matrices.outputs, dtype=dtype)
-    _matmul[tiles, ceil_div(matrices.outputs, width), splits](
-        out, x, matrices.values, matrices.scales, matrices.output_scales, bias,
+    x_scales = None
+    if matrices.format == PackedFormat.E4M3:
+        x, x_scales = scaled.quantize(card, x, matrices.scale_columns)
+    _matmul[tiles * ceil_div(matrices.outputs, width), splits](
+        out, x, x_scales, matrices.values, matrices.scales, matrices.output_scales, bias,
         groups and groups.tile_rows, groups and groups.tile_matrices, row_weights,
         rows, rows // max(len(x), 1), matrices.outputs, matrices.columns,
         matrices.format.value, height, width, matrices.step or 128 // x.element_size(),
         matrices.words, matrices.run, _steps_per_scale(matrices),
         4 if card.roomy or height < 64 else 3, num_warps=8 if height >= 64 else 4,
+        launch_pdl=card.launches_early,
     )  # fmt: skip
     return out
 

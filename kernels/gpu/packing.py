@@ -26,6 +26,7 @@ class PackedFormat(IntEnum):
     INT8 = 2
     FP8 = 3
     FP4 = 4
+    E4M3 = 5  # FP8 in plain rows, for FP8 tensor cores
 
     @property
     def per_word(self) -> int:
@@ -36,6 +37,8 @@ class PackedFormat(IntEnum):
 #: The low bits of a float32 scale that hold its group's zero point. A 16-bit scale has nothing
 #: there; a float32 one is rounded by 3 parts in 100,000 at most.
 ZERO_BITS = {PackedFormat.INT4: 5, PackedFormat.INT8: 9}
+#: The side of the square blocks that share a scale in DeepSeek's and Qwen3's FP8.
+SCALE_BLOCK = 128
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,8 @@ class Matrices:
 
     FP4's groups are too short for that. A word of its ``scales`` has the e4m3 bytes of four groups,
     and a step lies within those.
+
+    ``E4M3`` needs no unpacking, so its values are laid out as dense ones and its scales are floats.
     """
 
     format: PackedFormat
@@ -59,6 +64,7 @@ class Matrices:
     input_order: Tensor | None = None  # int32 [count, columns]
     scale_columns: int = 0  # that one word of ``scales`` covers
     output_scales: Tensor | None = None  # float32 [count, outputs], of FP4
+    block_scales: Tensor | None = None  # of one E4M3 matrix, if it has them; see ``_block_scales``
 
     @property
     def words(self) -> int:
@@ -89,6 +95,9 @@ def _pack_quantised(
     outputs, columns = first.codes.shape
     covered = first.group_size * (4 if form == PackedFormat.FP4 else 1)
     step = min(covered & -covered, columns & -columns, 32 if dtype == torch.float32 else 128)
+    order = _input_order(weights, device)
+    if form == PackedFormat.FP8 and card.multiplies_fp8(dtype) and step >= 32:  # one instruction's
+        return _pack_e4m3(weights, step, order, device)
     run = 2 if card.capability == 90 else 4
     shape = len(weights), columns // step, outputs, step // form.per_word
     values = torch.empty(shape, dtype=torch.int32, device=device)
@@ -99,16 +108,50 @@ def _pack_quantised(
         scales[index] = _scale_words(weight, codes, form).T
         values[index] = _words(codes, form, step, run).transpose(0, 1)
 
-    order = None
-    if any(weight.input_order is not None for weight in weights):
-        plain = torch.arange(columns, dtype=torch.int32)
-        orders = [plain if weight.input_order is None else weight.input_order for weight in weights]
-        order = torch.stack(orders).to(device, torch.int32)
     row_scales = [weight.row_scales for weight in weights if isinstance(weight, Fp4Weight)]
     output_scales = torch.stack(row_scales).to(device, torch.float32) if row_scales else None
     return Matrices(
         form, outputs, columns, values, step, run, scales, order, covered, output_scales
     )
+
+
+def _input_order(weights: Sequence[QuantizedWeight], device: torch.device) -> Tensor | None:
+    if all(weight.input_order is None for weight in weights):
+        return None
+    plain = torch.arange(weights[0].codes.shape[1], dtype=torch.int32)
+    orders = [plain if weight.input_order is None else weight.input_order for weight in weights]
+    return torch.stack(orders).to(device, torch.int32)
+
+
+def _pack_e4m3(
+    weights: Sequence[QuantizedWeight], step: int, order: Tensor | None, device: torch.device
+) -> Matrices:
+    first = weights[0]
+    (outputs, columns), groups = first.codes.shape, first.scales.shape[1]
+    codes = torch.empty(len(weights), outputs, columns, dtype=torch.uint8, device=device)
+    scales = torch.empty(len(weights), groups, outputs, dtype=torch.float32, device=device)
+    for index, weight in enumerate(weights):
+        codes[index].copy_(weight.codes)
+        scales[index].copy_(weight.scales.T)
+    blocks = _block_scales(first) if len(weights) == 1 else None
+    return Matrices(
+        PackedFormat.E4M3, outputs, columns, codes.view(torch.float8_e4m3fn), step,
+        scales=scales, input_order=order, scale_columns=first.group_size,
+        block_scales=None if blocks is None else blocks.to(device),
+    )  # fmt: skip
+
+
+def _block_scales(weight: QuantizedWeight) -> Tensor | None:
+    """``[blocks of outputs, groups]``, if whole blocks share their scales, as cuBLAS reads them.
+
+    It assumes that the groups are padded to a multiple of four.
+    """
+    if weight.group_size != SCALE_BLOCK or len(weight.scales) % SCALE_BLOCK:
+        return None
+    blocks = weight.scales.unflatten(0, (-1, SCALE_BLOCK))
+    if not (blocks == blocks[:, :1]).all():
+        return None
+    return F.pad(blocks[:, 0], (0, -blocks.shape[2] % 4), value=1.0).contiguous()
 
 
 def _words(codes: Tensor, form: PackedFormat, step: int, run: int) -> Tensor:
@@ -132,6 +175,10 @@ def unpack(matrices: Matrices, index: int, outputs: slice) -> Tensor:
     if matrices.scales is None:
         return matrices.values[index, outputs].float()
     form, step, run = matrices.format, matrices.step, matrices.run
+    if form == PackedFormat.E4M3:
+        groups = matrices.values[index, outputs].float().unflatten(1, (-1, matrices.scale_columns))
+        numbers: Tensor = groups.mul_(matrices.scales[index, :, outputs].T[:, :, None])
+        return numbers.flatten(1)
     words = matrices.values[index, :, outputs].transpose(0, 1).contiguous()
     codes, per_word = words.view(torch.uint8), form.per_word
     if per_word == 8:

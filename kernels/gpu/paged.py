@@ -13,6 +13,7 @@ import math
 import triton
 import triton.language as tl
 
+from shardwell.kernels.gpu import dependent
 from shardwell.kernels.gpu.fp8 import widen
 from shardwell.kernels.shapes import BLOCK_SIZE
 
@@ -187,7 +188,7 @@ def split_attention(
     num_heads, num_kv_heads, group_size, group_offset, served,
     DIM: tl.constexpr, PADDED: tl.constexpr, REST: tl.constexpr, PADDED_REST: tl.constexpr,
     CHUNKED: tl.constexpr, totals, peaks, shares, spare, part_rows,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, SEQUENCES: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, SEQUENCES: tl.constexpr, launch_pdl: tl.constexpr,
 ):  # fmt: skip
     """Sequences whose rows fit one tile, a span of keys for each program.
 
@@ -196,6 +197,7 @@ def split_attention(
     ones still spreads over the card. A sequence with a single span is finished here; the others
     leave their parts for ``merge_parts``.
     """
+    dependent.wait(launch_pdl)
     kv_head = tl.program_id(0) % num_kv_heads
     part = tl.program_id(0) // num_kv_heads
     index = tl.arange(0, SEQUENCES)
@@ -250,9 +252,10 @@ def split_attention(
 @triton.jit(do_not_specialize=["query_starts", "first", "num_heads", "part_rows"])
 def merge_parts(
     out, totals, peaks, shares, query_starts, first, num_heads, part_rows,
-    DIM: tl.constexpr, PADDED: tl.constexpr, PARTS: tl.constexpr,
+    DIM: tl.constexpr, PADDED: tl.constexpr, PARTS: tl.constexpr, launch_pdl: tl.constexpr,
 ):  # fmt: skip
     """Finish one (token, head) row of a sequence that ``split_attention`` left in parts."""
+    dependent.wait(launch_pdl)
     ordinal = tl.program_id(0)
     row = tl.program_id(1)
     first_part = tl.load(shares + 2 * ordinal)

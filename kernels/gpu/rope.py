@@ -7,7 +7,7 @@ from torch import Tensor
 
 from shardwell.kernels.arguments import Batch, HeadNorm, Rope
 from shardwell.kernels.cache import KvCache
-from shardwell.kernels.gpu import fp8
+from shardwell.kernels.gpu import dependent, fp8
 from shardwell.kernels.gpu.card import ceil_div, power_of_two
 from shardwell.kernels.shapes import BLOCK_SIZE, HeadLayout
 
@@ -84,9 +84,10 @@ def _rope_and_cache(
     rope_rows, cache_slots, cos, sin, query_scales, query_gain, key_gain, eps,
     NORM_VALUES: tl.constexpr, tokens, num_heads, num_kv_heads, row_heads,
     DIM: tl.constexpr, PADDED: tl.constexpr, PAIRS: tl.constexpr, DISTANCE: tl.constexpr,
-    INTERLEAVED: tl.constexpr, HEADS: tl.constexpr,
+    INTERLEAVED: tl.constexpr, HEADS: tl.constexpr, launch_pdl: tl.constexpr,
 ):  # fmt: skip
     """The values are the last of a row's heads, which are the keys if it has no others."""
+    dependent.wait(launch_pdl)
     queries, token, head = _find_heads(tokens, num_heads, num_kv_heads, HEADS)
     feature = tl.arange(0, PADDED)[None, :]
     real = token < tokens
@@ -129,6 +130,7 @@ def rope_and_cache(
     heads: HeadLayout,
     rope: Rope,
     norm: HeadNorm | None,
+    early: bool,
 ) -> Tensor:
     (tokens, width), dim = qkv.shape, heads.head_dim
     out = qkv.new_empty(tokens, heads.num_heads * dim)
@@ -142,6 +144,7 @@ def rope_and_cache(
         rope.cos.contiguous(), rope.sin.contiguous(), rope.query_scales, *norms,
         tokens, heads.num_heads, heads.num_kv_heads, width // dim,
         dim, power_of_two(dim), rope.cos.shape[1], rope.distance, rope.interleaved, size,
+        launch_pdl=early,
     )  # fmt: skip
     return out
 

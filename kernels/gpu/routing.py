@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shardwell.kernels.gpu import dependent
 from shardwell.kernels.gpu.card import power_of_two
 from shardwell.kernels.shapes import Routing
 
@@ -30,8 +31,10 @@ def _bar_groups(merits, top_groups, GROUPS: tl.constexpr, BEST_TWO: tl.constexpr
 def _route(
     ids, weights, logits, bias, expert_scales, scale, count, size, top_k, top_groups,
     RENORMALIZE: tl.constexpr, SIGMOID: tl.constexpr, GROUPS: tl.constexpr, SIZE: tl.constexpr,
+    launch_pdl: tl.constexpr,
 ):  # fmt: skip
     """``count`` experts in groups of ``size``, padded to ``GROUPS`` of ``SIZE``."""
+    dependent.wait(launch_pdl)
     row = tl.program_id(0).to(tl.int64)
     lane = tl.arange(0, GROUPS * SIZE)
     expert = lane if GROUPS == 1 else lane // SIZE * size + lane % SIZE
@@ -65,7 +68,7 @@ def _route(
 
 
 def route(
-    logits: Tensor, routing: Routing, bias: Tensor | None, expert_scales: Tensor | None
+    logits: Tensor, routing: Routing, bias: Tensor | None, expert_scales: Tensor | None, early: bool
 ) -> tuple[Tensor, Tensor]:
     rows, count = logits.shape
     ids = logits.new_empty(rows, routing.top_k, dtype=torch.int32)
@@ -75,6 +78,6 @@ def route(
     _route[(rows,)](
         ids, weights, logits, bias, expert_scales, float(routing.scale),
         count, size, routing.top_k, routing.top_groups, routing.renormalize, routing.sigmoid,
-        padded_groups, max(power_of_two(size), 32 // padded_groups), num_warps=1,
+        padded_groups, max(power_of_two(size), 32 // padded_groups), num_warps=1, launch_pdl=early,
     )  # fmt: skip
     return ids, weights

@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from shardwell.kernels.arguments import NormGroups
+from shardwell.kernels.gpu import dependent
 from shardwell.kernels.gpu.card import ceil_div, power_of_two
 from shardwell.kernels.shapes import GELU_CUBIC, GELU_SLOPE, SWIGLU_LIMIT, SWIGLU_SLOPE, Activation
 
@@ -36,7 +37,8 @@ def embed(token_ids: Tensor, table: Tensor, first_id: int, scale: float) -> Tens
 
 
 @triton.jit
-def _rms_norm(out, x, residual, weight, eps, width, BLOCK: tl.constexpr):
+def _rms_norm(out, x, residual, weight, eps, width, BLOCK: tl.constexpr, launch_pdl: tl.constexpr):
+    dependent.wait(launch_pdl)
     columns = tl.arange(0, BLOCK)
     inside = columns < width
     at = tl.program_id(0).to(tl.int64) * width + columns
@@ -53,12 +55,14 @@ def _rms_norm(out, x, residual, weight, eps, width, BLOCK: tl.constexpr):
     tl.store(out + at, values * scale * gain, inside)
 
 
-def rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, early: bool) -> Tensor:
     rows, width = x.shape
     out = torch.empty_like(x)
     block = power_of_two(width)
     warps = min(max(block // 512, 1), 16)
-    _rms_norm[(rows,)](out, x, residual, weight, float(eps), width, block, num_warps=warps)
+    _rms_norm[(rows,)](
+        out, x, residual, weight, float(eps), width, block, num_warps=warps, launch_pdl=early
+    )
     return out
 
 
@@ -153,29 +157,33 @@ def _act_and_mul(out, gate_up, width, BLOCK: tl.constexpr, ACTIVATION: tl.conste
 
 # Each activation is a kernel of its own, so that a profile or a fault names it.
 @triton.jit
-def _silu_mul(out, gate_up, width, BLOCK: tl.constexpr):
+def _silu_mul(out, gate_up, width, BLOCK: tl.constexpr, launch_pdl: tl.constexpr):
+    dependent.wait(launch_pdl)
     _act_and_mul(out, gate_up, width, BLOCK, "silu")
 
 
 @triton.jit
-def _gelu_mul(out, gate_up, width, BLOCK: tl.constexpr):
+def _gelu_mul(out, gate_up, width, BLOCK: tl.constexpr, launch_pdl: tl.constexpr):
+    dependent.wait(launch_pdl)
     _act_and_mul(out, gate_up, width, BLOCK, "gelu_tanh")
 
 
 @triton.jit
-def _clamped_swiglu(out, gate_up, width, BLOCK: tl.constexpr):
+def _clamped_swiglu(out, gate_up, width, BLOCK: tl.constexpr, launch_pdl: tl.constexpr):
+    dependent.wait(launch_pdl)
     _act_and_mul(out, gate_up, width, BLOCK, "clamped_swiglu")
 
 
 @triton.jit
-def _relu_squared(out, x, width, BLOCK: tl.constexpr):
+def _relu_squared(out, x, width, BLOCK: tl.constexpr, launch_pdl: tl.constexpr):
+    dependent.wait(launch_pdl)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     at = tl.program_id(0).to(tl.int64) * width + columns
     values = tl.load(x + at, columns < width, 0.0).to(tl.float32)
     tl.store(out + at, tl.where(values < 0, 0.0, values * values), columns < width)
 
 
-def act_and_mul(gate_up: Tensor, activation: Activation) -> Tensor:
+def act_and_mul(gate_up: Tensor, activation: Activation, early: bool) -> Tensor:
     rows, width = len(gate_up), gate_up.shape[1] // (1 if activation == "relu2" else 2)
     out, grid = gate_up.new_empty(rows, width), (rows, ceil_div(width, _BLOCK))
     if activation == "silu":
@@ -184,7 +192,7 @@ def act_and_mul(gate_up: Tensor, activation: Activation) -> Tensor:
         launch = _gelu_mul[grid]
     else:
         launch = _relu_squared[grid] if activation == "relu2" else _clamped_swiglu[grid]
-    launch(out, gate_up, width, _BLOCK)
+    launch(out, gate_up, width, _BLOCK, launch_pdl=early)
     return out
 
 
@@ -232,7 +240,8 @@ def reorder(x: Tensor, orders: Tensor, choices: Tensor | None = None, fan_out: i
 
 
 @triton.jit(do_not_specialize=["count"])
-def _add_parts(out, parts, bias, count, width, BLOCK: tl.constexpr):
+def _add_parts(out, parts, bias, count, width, BLOCK: tl.constexpr, launch_pdl: tl.constexpr):
+    dependent.wait(launch_pdl)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < width
@@ -247,9 +256,9 @@ def _add_parts(out, parts, bias, count, width, BLOCK: tl.constexpr):
     tl.store(out + row * width + columns, result, inside)
 
 
-def add_parts(parts: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def add_parts(parts: Tensor, bias: Tensor | None, dtype: torch.dtype, early: bool) -> Tensor:
     """Sum ``[rows, count, width]`` over ``count``, always in the same order, unlike atomics."""
     rows, count, width = parts.shape
     out = parts.new_empty(rows, width, dtype=dtype)
-    _add_parts[rows, ceil_div(width, 512)](out, parts, bias, count, width, 512)
+    _add_parts[rows, ceil_div(width, 512)](out, parts, bias, count, width, 512, launch_pdl=early)
     return out

@@ -26,6 +26,13 @@ def test_bfloat16_matches_the_reference_with_no_race_or_stray_access(call, name)
     call("conform", name)
 
 
+@pytest.mark.parametrize(
+    ("method", "name"), [("grouped_mm", "experts, GELU"), ("dependent_launch", "experts, fp8")]
+)
+def test_so_do_the_kernels_of_candidates(call, method, name):
+    call("conform_with", method, name)
+
+
 @pytest.mark.parametrize("kind", ["race", "oob_read"])
 def test_a_planted_fault_fails_at_its_line(call, kind):
     lines = (CHECKOUT / "tests/support/gpu_ir.py").read_text().splitlines()

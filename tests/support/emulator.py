@@ -95,7 +95,8 @@ def set_up():
 class EmulatedGpus(FakeGpus):
     """Cards that compute, for processes that have ``env``. If ``dry``, they only hold memory."""
 
-    def __init__(self, folder, count=8, memory_gib=4, dry=False):
+    def __init__(self, folder, count=8, memory_gib=4, dry=False, capability=86):
+        self.capability = divmod(capability, 10)
         super().__init__(folder, count, memory_gib)
         self.folder = Path(folder)
         self._dry = dry
@@ -141,7 +142,8 @@ def main(*command):
         _remove_after_exit(folder := tempfile.mkdtemp(prefix="vgpu-"))
     Path(folder).mkdir(parents=True, exist_ok=True)
     count, memory_gib = int(os.environ.get("VGPU_CARDS", 8)), float(os.environ.get("VGPU_GIB", 4))
-    gpus = EmulatedGpus(Path(folder).resolve(), count, memory_gib, dry="VGPU_DRY" in os.environ)
+    dry, capability = "VGPU_DRY" in os.environ, int(os.environ.get("VGPU_SM", 86))
+    gpus = EmulatedGpus(Path(folder).resolve(), count, memory_gib, dry, capability)
     try:
         os.execvpe(command[0], command, os.environ | gpus.env)
     except OSError as error:

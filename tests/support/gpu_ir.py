@@ -7,6 +7,7 @@ against its tensor's bounds, looks for races between the programs of a launch, a
 
 import functools
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -15,6 +16,7 @@ import triton
 import triton.language as tl
 from ttsem import harness, memory, mlir, ops, sanitize
 
+from shardwell.kernels.candidates import Candidate
 from shardwell.kernels.conformance import cases
 from shardwell.kernels.gpu import Card, GpuKernels
 from tests.emulator.ptx import evaluate_ptx
@@ -36,6 +38,8 @@ def _compile(launch, stage, target):
 def _inline_asm(interpreter, op, operands):
     """ttsem knows PTX fragments only by their text. This evaluates the one that was compiled."""
     source = str(ops._attr(op, "asm_string", "")).replace("\\0A", "\n")
+    if source.startswith("griddepcontrol"):  # ttsem runs one launch at a time
+        return [np.int32(0)]
     registers = [np.ascontiguousarray(x) for x in np.broadcast_arrays(*operands)]
     return [evaluate_ptx(source, registers)]
 
@@ -68,6 +72,12 @@ def _sanitized():
 def conform(name):
     with _sanitized():
         cases(tiny=True)[name](GpuKernels(torch.bfloat16, "cpu", HOPPER))
+
+
+def conform_with(method, name):
+    card = replace(HOPPER, preferred=frozenset([Candidate(method)]))
+    with _sanitized():
+        cases(tiny=True)[name](GpuKernels(torch.bfloat16, "cpu", card))
 
 
 @triton.jit

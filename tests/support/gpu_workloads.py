@@ -152,7 +152,7 @@ def make_batch(decodes, chunks=(), table_width=8192):
 
 #: The largest group of each form of weights; 0 is a whole row.
 FORMS = {"dense": 0, "int4": 128, "int4-act-order": 32, "int4-fine": 16, "int8": 0, "fp8": 128}
-FORMS |= {"nvfp4": 16, "mxfp4": 32}
+FORMS |= {"fp8-by-row": 0, "nvfp4": 16, "mxfp4": 32}
 
 
 def make_weight(form, outputs, columns):
@@ -160,8 +160,9 @@ def make_weight(form, outputs, columns):
         return DenseWeight(empty(outputs, columns))
     group = min(columns & -columns, FORMS[form]) or columns
     codes, scales = empty(outputs, columns, dtype=torch.uint8), empty(outputs, columns // group)
-    if form == "fp8":
-        return Fp8Weight(codes, scales, group)
+    if form.startswith("fp8"):
+        # Packing looks at the scales, on the host.
+        return Fp8Weight(codes, torch.ones(scales.shape), group)
     if form.endswith("fp4"):
         return Fp4Weight(codes, scales.byte(), empty(outputs), group)
     order = empty(columns, dtype=torch.int32) if form.endswith("order") else None
@@ -295,7 +296,8 @@ class Workload:
         """Few calls that still reach both kinds of attention, and matmuls small and large."""
         self.layer(make_batch(3))
         self.attention(make_batch(0, [(200, 900)]))
-        self.kernels.linear(self.activations(300, self.shape.hidden), self.qkv)
+        for rows in 300, 2048:
+            self.kernels.linear(self.activations(rows, self.shape.hidden), self.qkv)
         self.lora(3)
         self.ends(3)
 
@@ -309,7 +311,7 @@ class Workload:
 
     def tall_tiles(self):
         """The rows at which a quantised or an expert's matmul takes its largest tiles."""
-        self.mlp(2048 if self.shape.experts else 256)
+        self.mlp(4096 if self.shape.experts else 1024)
 
     def small_mlp(self):
         self.mlp(1)

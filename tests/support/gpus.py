@@ -18,6 +18,8 @@ def gpu_uuid(index, host=""):
 class FakeGpus:
     """One host's cards, in a file that every process reads afresh, so tests can change them."""
 
+    capability = 8, 6
+
     def __init__(self, folder, count, memory_gib=48, host=""):
         self._path = Path(folder) / f"gpus-{host}.json"
         self.uuids = [gpu_uuid(index, host) for index in range(count)]
@@ -40,7 +42,8 @@ class FakeGpus:
         return self
 
     def reset(self):
-        idle = {"name": "Fake A40", "total": self._memory, "capability": [8, 6], "lost": False}
+        idle = {"name": "Fake A40", "total": self._memory, "lost": False}
+        idle["capability"] = self.capability
         self._cards = [{**idle, "uuid": each, "processes": {}, "delay_s": 0} for each in self.uuids]
         self._save()
 

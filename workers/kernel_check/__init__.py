@@ -1,4 +1,4 @@
-"""Proves a model's GPU kernels on the user's card, before any weights are loaded."""
+"""Proves a model's GPU kernels on the user's card and times the candidates, before it loads."""
 
 from shardwell.workers.kernel_check.check import KernelCheck
 

@@ -19,6 +19,7 @@ from shardwell.workers.config import Progress, RunnerConfig
 from shardwell.workers.device import UnusableGpuError
 from shardwell.workers.kernel_check import records
 from shardwell.workers.kernel_check.shapes import model_shapes
+from shardwell.workers.kernel_check.tuning import memory_share, time_candidates
 from shardwell.workers.runner.backends import says_out_of_memory
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,7 @@ class KernelCheck:
         self._config = config
         self._shapes = model_shapes(config, config.spec.shards(world_size)[rank])
         self._complete = False
+        self.winners: list[str] = []  # the candidates that are faster here, once it has run
         card = torch.cuda.get_device_properties(0)
         sources = sorted(Path(gpu.__file__).parent.glob("*.py"))
         code = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
@@ -52,28 +54,31 @@ class KernelCheck:
         """The kernels to do without, and why."""
         if os.environ.get("SHARDWELL_CHECK_KERNELS") == "0":
             return {}
-        failures = records.read(self._subject)
-        if failures is None:
+        if record := records.read(self._subject):
+            failures, outcomes = record.failures, record.candidates
+        else:
             start = time.monotonic()
-            failures = self._compare_all(progress)
-            records.write(self._subject, failures)
+            with IsolatedProcess() as child:
+                failures = self._compare_all(child, progress)
+                outcomes = time_candidates(child, self._config, self._shapes, failures, progress)
+            records.write(self._subject, failures, outcomes)
             log.info("Checked the kernels in %.1f s", time.monotonic() - start)
+        self.winners = [name for name, outcome in outcomes.items() if outcome.won]
         self._complete = True
         return {name: f"{why} (recorded in {self.record})" for name, why in failures.items()}
 
     def capture_failed(self, why: str) -> None:
         if self._complete:
-            records.write(self._subject, {"graphs": why})
+            records.write(self._subject, {"graphs": why}, {})
 
-    def _compare_all(self, progress: Progress) -> dict[str, str]:
+    def _compare_all(self, child: IsolatedProcess, progress: Progress) -> dict[str, str]:
         failures: dict[str, str] = {}
         checks = list(model_checks(self._shapes))
-        with IsolatedProcess() as child:
-            for done, (kernel, check) in enumerate(checks):
-                progress("checking kernels", done, len(checks))
-                if kernel not in failures and (why := self._judge(child, kernel, check)):
-                    log.warning("The %s kernel %s", kernel, why)
-                    failures[kernel] = why
+        for done, (kernel, check) in enumerate(checks):
+            progress("checking kernels", done, len(checks))
+            if kernel not in failures and (why := self._judge(child, kernel, check)):
+                log.warning("The %s kernel %s", kernel, why)
+                failures[kernel] = why
         return failures
 
     def _judge(self, child: IsolatedProcess, kernel: str, check: Check) -> str | None:
@@ -91,8 +96,7 @@ class KernelCheck:
     def _compare(
         self, child: IsolatedProcess, kernel: str | None, check: Check
     ) -> IsolatedError | None:
-        config = self._config
-        share = 1.0 if config.kv_cache_memory_bytes else config.gpu_memory_utilization
+        config, share = self._config, memory_share(self._config)
         function = "shardwell.workers.kernel_check.trials:run"
         try:
             child.call(function, check, kernel, config.dtype, share, timeout_s=TIMEOUT_S)

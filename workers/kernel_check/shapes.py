@@ -169,5 +169,5 @@ def _matrix(spec: ModelSpec, *cuts: WeightSlice) -> MatrixShape:
     columns, group = packed
     group = -(-group // GROUP_ALIGNMENT) * GROUP_ALIGNMENT
     scheme = quant.scheme(cuts[0].module)
-    layout = Layout(scheme.layout, group, scheme.act_order)
+    layout = Layout(scheme.layout, group, scheme.act_order, max(scheme.block_rows, 1))
     return MatrixShape(layout, outputs, -(-columns // group) * group)

@@ -137,6 +137,10 @@ class Runner:
         self._store.open(access)
         return self._store.refs, self._store.open_cache(self._model)
 
+    def prefer(self, candidates: Collection[str]) -> None:
+        """Before its first group; see ``Kernels.prefer``."""
+        self._kernels.prefer(candidates)
+
     def fall_back(self, kernels: Collection[str]) -> None:
         """Do without these kernels from now on; see ``Kernels.fall_back``."""
         if not self._fallbacks.issuperset(kernels):

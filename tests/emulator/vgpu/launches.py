@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from ptx import evaluate_ptx
 from shortcuts import take_shortcuts
+from triton.language.extra import cuda
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
@@ -46,6 +47,26 @@ def _teach_bfloat16(builder):
     builder.cast_impl, builder.binary_op = cast_impl, binary_op
     builder.create_dot = lambda self, a, b, *rest: dot(self, _widen(a), _widen(b), *rest)
     builder.get_bf16 = lambda self, value: _narrow([value])
+
+
+def _teach_fp8(builder):
+    """The interpreter rounds to e4m3 wrongly at a power of two, and reads its NaN as a number."""
+    convert, dot = builder.create_fp_to_fp, builder.create_dot
+
+    def fp_to_fp(self, x, to, rounding):
+        if to.scalar != tl.float8e4nv:
+            return convert(self, x, to, rounding)
+        saturated = torch.from_numpy(np.array(_widen(x).data, np.float32)).clamp(-448, 448)
+        return TensorHandle(saturated.to(torch.float8_e4m3fn).view(torch.uint8).numpy(), to.scalar)
+
+    def decode(x):
+        if x.dtype.scalar != tl.float8e4nv:
+            return x
+        codes = torch.from_numpy(np.array(x.data)).view(torch.float8_e4m3fn)
+        return TensorHandle(codes.float().numpy(), tl.float32)
+
+    builder.create_fp_to_fp = fp_to_fp
+    builder.create_dot = lambda self, a, b, *rest: dot(self, decode(a), decode(b), *rest)
 
 
 def _guard_stores(builder):
@@ -90,6 +111,7 @@ def _launch(function, *args, grid, warmup, **kwargs):
         raise RuntimeError("Triton Error [CUDA]: invalid argument")
     device.note_launch(function.__name__)
     if DRY:  # a Triton kernel allocates nothing
+        device.counts[function.__name__] += 1
         return
     args, kwargs = device.map_leaves(_pointer, (args, kwargs))
     if (defect := device.defect(function.__name__)) == "too large":
@@ -111,6 +133,8 @@ def _launch(function, *args, grid, warmup, **kwargs):
 def attach():
     take_shortcuts()
     _teach_bfloat16(InterpreterBuilder)
+    _teach_fp8(InterpreterBuilder)
+    cuda.gdc_wait = cuda.gdc_launch_dependents = lambda: None  # no launch starts early here
     _guard_stores(InterpreterBuilder)
     _patch_each_module_once()
     interpreter.InterpretedFunction.run = _launch

@@ -21,10 +21,44 @@ def _flash_attention(query, key, value, dropout=0.0, causal=False, debug=False, 
     return (attend(query, key, value, is_causal=causal, scale=scale, enable_gqa=True),)
 
 
+def _scaled_mm(a, b, a_scales, a_recipe, _, b_scales, b_recipe, __, bias, dtype, *rest):
+    """Scales are read as cuBLAS reads their memory, whatever their strides claim."""
+
+    def scaled(codes, scales, recipe):  # ``codes`` is [rows or outputs, columns]
+        kind, groups = torch.nn.functional.ScalingType, -(-codes.shape[1] // 128)
+        memory = scales.as_strided((scales.numel(),), (1,))
+        if recipe == kind.RowWise.value:
+            return codes.float() * memory[:, None]
+        if recipe == kind.BlockWise1x128.value:
+            assert len(codes) % 4 == 0, "cuBLAS refuses this many rows"
+            scales = memory.view(groups, len(codes)).T
+        else:
+            assert recipe == kind.BlockWise128x128.value
+            scales = memory.view(-1, -(-groups // 4) * 4).repeat_interleave(128, 0)[: len(codes)]
+        return codes.float() * scales.repeat_interleave(128, 1)[:, : codes.shape[1]]
+
+    product = scaled(a, *a_scales, *a_recipe) @ scaled(b.T, *b_scales, *b_recipe).T
+    return (product if bias is None else product + bias).to(dtype)
+
+
+def _cudnn_attention(query, key, value, bias, sums, dropout=0.0, causal=False, *_, scale=None):
+    return _flash_attention(query, key, value, dropout, causal, scale=scale)
+
+
+def _allocate_for_cudnn(keys, query, key, *_, **__):
+    """In place of torch's host code, which would start cuDNN. Its checks come before this."""
+    nothing = query.new_empty(0)
+    return torch.empty_like(query), *[nothing] * 3, query.shape[2], key.shape[2], *[nothing] * 3
+
+
+_CUDNN = "aten::_scaled_dot_product_cudnn_attention"
+
 #: CPU versions of operators that only CUDA has.
 _TWINS = {
     "aten::mm.dtype": lambda a, b, dtype: a.to(dtype) @ b.to(dtype),
     "aten::_scaled_dot_product_flash_attention": _flash_attention,
+    "aten::_scaled_mm_v2": _scaled_mm,
+    _CUDNN: _cudnn_attention,
 }
 
 
@@ -68,14 +102,16 @@ def _wrap_numbers(operator, args):
 
 
 def _emulate(name):
-    original = torch.library.get_kernel(name, "CUDA")
+    host = (
+        _allocate_for_cudnn if name == _CUDNN else torch.library.get_kernel(name, "CUDA").call_boxed
+    )
     packet, _, overload = name.removeprefix("aten::").partition(".")
 
     def kernel(keys, *args, **kwargs):
         operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
         twin, args = _TWINS.get(name, operator), tuple(_wrap_numbers(operator, args))
         if lib.vgpu_muted() or (packet == "copy_" and args[0].is_cuda != args[1].is_cuda):
-            return original.call_boxed(keys, *args, **kwargs)
+            return host(keys, *args, **kwargs)
         if _reads_values(operator, name, args):
             torch.cuda.current_stream().synchronize()
             inputs, options = map_leaves(_thaw, map_leaves(_freeze, (args, kwargs)))
@@ -87,7 +123,7 @@ def _emulate(name):
         # torch's real host code checks the arguments, allocates, and waits wherever it would.
         lib.vgpu_mute(1)
         try:
-            result = original.call_boxed(keys, *args, **kwargs)
+            result = host(keys, *args, **kwargs)
         finally:
             lib.vgpu_mute(0)
         frozen = map_leaves(_freeze, (args, kwargs))
