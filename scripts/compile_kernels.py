@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""Compile every variant of the GPU kernels for the A100, A10 and H100. Needs no GPU.
+"""Compile every variant of the GPU kernels for the A100, A10, L40S and H100. Needs no GPU.
 
 Fails if one spills registers, needs more shared memory than its card has, or uses TF32 for
 float32. The whole matrix is slow; the options narrow it. A T4 is compiled for only if it is named

@@ -8,7 +8,7 @@ from shardwell.workers.checkpoint.source import Source
 from shardwell.workers.config import RunnerConfig
 from shardwell.workers.spec import read_spec
 
-LLAMA_8B = {
+LLAMA_8B: dict[str, Any] = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
     "hidden_size": 4096,
@@ -30,11 +30,16 @@ _TINY = {
     "num_key_value_heads": 1,
     "vocab_size": 512,
 }
-_INT4 = {"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}}
+_QUANTIZATIONS = {
+    "int4": {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True},
+    "fp8": {"quant_method": "fp8"},
+}
 
 
-def llama_config(rig: Rig, int4: bool = False, **limits: Any) -> RunnerConfig:
-    config = LLAMA_8B | (_TINY if rig.tiny else {}) | (_INT4 if int4 else {})
+def llama_config(rig: Rig, weights: str = "dense", **limits: Any) -> RunnerConfig:
+    config = LLAMA_8B | (_TINY if rig.tiny else {})
+    if weights != "dense":
+        config["quantization_config"] = _QUANTIZATIONS[weights]
     (rig.folder / "config.json").write_text(json.dumps(config))
     source, spec = Source(str(rig.folder)), read_spec(rig.folder)
     return RunnerConfig(source, spec, rig.device, rig.dtype, dummy_weights=True, **limits)

@@ -35,6 +35,14 @@ class Rig:
             return "float32"
         return "bfloat16" if torch.cuda.get_device_capability() >= (8, 0) else "float16"
 
+    @property
+    def multiplies_fp8(self) -> bool:
+        if not self.num_gpus:
+            return False
+        from shardwell.kernels.gpu import Card
+
+        return Card.of(torch.device("cuda")).multiplies_fp8(getattr(torch, self.dtype))
+
     def synchronize(self) -> None:
         if self.num_gpus:
             torch.cuda.synchronize()

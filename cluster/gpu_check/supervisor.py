@@ -23,9 +23,10 @@ SECTIONS = {
     "kernels": SectionLimits(12, 120),
     "start_up": SectionLimits(4, 600, fresh=True),  # its own child compiles, which is not seen here
     "kernel_speed": SectionLimits(3, 60),
+    "candidates": SectionLimits(3, 60),
     "engine": SectionLimits(6, 120),
     "collectives": SectionLimits(1, 60),
-    "speed": SectionLimits(10, 240, fresh=True),
+    "speed": SectionLimits(10, 600, fresh=True),  # as for start_up
     "tensor_parallel": SectionLimits(4, 180, fresh=True),
     "poison": SectionLimits(4, 420, fresh=True),
     "peer_kill": SectionLimits(4, 420, fresh=True),

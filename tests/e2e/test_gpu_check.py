@@ -24,7 +24,7 @@ def test_the_tiny_mode_passes_every_section(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     outcomes = {finding["section"]: finding["status"] for finding in report["findings"]}
     assert outcomes == dict.fromkeys(supervisor.SECTIONS, "ok") | dict.fromkeys(
-        ["start_up", "shared_card"], "skipped"
+        ["start_up", "candidates", "shared_card"], "skipped"
     )
     assert "one stream, int4" in done.stdout
     assert re.search("poison: .*Segmentation fault; replaced rank 0", done.stdout)

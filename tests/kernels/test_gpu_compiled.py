@@ -4,12 +4,17 @@ Every call runs on meta tensors, so one that read a value on the host would rais
 ``scripts/compile_kernels.py`` compiles the combinations that are left out here.
 """
 
+import re
+
 import pytest
 
 from shardwell.kernels.shapes import HeadLayout
 from tests.support.gpu_process import triton_process
 
 pytest.importorskip("triton")
+
+GROUPED = "grouped_mm, from 513 rows"
+HOPPER_ONLY = {"_quantize", "_sort", "_spread", "_collect"}  # of the cards here
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +44,11 @@ def test_every_kernel_fits_the_card(call, card, dtype, model, form, expert_form)
     used += call("build", card, dtype, "Gemma-3-4B", "dense", "small_mlp")
     used += call("build", card, dtype, "Qwen3.5-9B", "dense", "hybrid_parts")
     used += other_families(call, card, dtype)
-    assert {kernel.name for kernel in used} == call("launched_kernels")
+    elsewhere = HOPPER_ONLY
+    if card == "H100":
+        used += call("build", card, dtype, "Qwen3-30B-A3B", "dense", "tall_tiles", [GROUPED])
+        elsewhere = {"_dequantize"}  # which its FP8 never needs
+    assert {kernel.name for kernel in used} == call("launched_kernels") - elsewhere
     assert call("faults", card, dtype, used) == []
 
 
@@ -76,7 +85,7 @@ def test_every_kernel_fits_a_t4s_shared_memory(call):
     used += call("build", "T4", "float16", "Gemma-3-4B", "dense", "small_mlp")
     used += call("build", "T4", "float16", "Qwen3.5-9B", "dense", "hybrid_parts")
     used += other_families(call, "T4", "float16")
-    assert {kernel.name for kernel in used} == call("launched_kernels")
+    assert {kernel.name for kernel in used} == call("launched_kernels") - HOPPER_ONLY
     assert [kernel for kernel in used if kernel.shared > 64 * 1024] == []
 
 
@@ -114,6 +123,47 @@ def test_the_memory_plan_covers_split_attention_closely(call, heads, sequences):
     assert held <= planned <= 2.5 * held
 
 
+@pytest.mark.parametrize(
+    ("card", "model", "form", "instruction"),
+    [
+        ("H100", "Qwen3-30B-A3B", "fp8", r"wgmma\S+\.m64n128k32\.f32\.e4m3\.e4m3"),
+        ("L40S", "Llama-3.1-8B", "fp8-by-row", r"mma\S+\.m16n8k32\S+\.f32\.e4m3\.e4m3"),
+        ("A10", "Llama-3.1-8B", "fp8", r"mma\S+\.m16n8k16\S+\.f32\.bf16\.bf16"),
+    ],
+)
+def test_fp8_goes_to_fp8_tensor_cores_where_there_are_any(call, card, model, form, instruction):
+    used = call("build", card, "bfloat16", model, form, "tall_tiles")
+    matmuls = [kernel for kernel in used if kernel.name == "_matmul"]
+    assert matmuls and all(re.search(instruction, kernel.ptx) for kernel in matmuls)
+    assert call("faults", card, "bfloat16", used) == []
+
+
+@pytest.mark.parametrize(("candidates", "buffers"), [([], 1), (["pipelined_decode"], 2)])
+def test_a_pipelined_decode_has_two_buffers_for_keys_and_for_values(call, candidates, buffers):
+    used = call("build", "H100", "bfloat16", "Llama-3.1-8B", "dense", "one_decode", candidates)
+    [split] = [kernel for kernel in used if kernel.name == "split_attention"]
+    assert (
+        re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d)x64x128xbf16", split.ir)
+        == [str(buffers)] * 2
+    )
+    assert call("faults", "H100", "bfloat16", used) == []
+
+
+def test_a_kernel_that_starts_early_waits_before_it_touches_memory(call):
+    used = call(
+        "build", "H100", "bfloat16", "Qwen3-30B-A3B", "fp8", "few_rows", ["dependent_launch"]
+    )
+    assert len({kernel.name for kernel in used}) == 10
+    for kernel in used:
+        before, wait, after = kernel.ptx.partition("griddepcontrol.wait")
+        assert kernel.early and wait, kernel.name
+        assert not re.search(r"\b(ld|st|atom|red|cp)\.\S*global|\bbra\b|\bret\b", before), (
+            kernel.name
+        )
+        # The assembler may move a load that it is told nobody writes to.
+        assert "launch_dependents" in after and ".nc" not in after, kernel.name
+
+
 def test_float32_is_not_rounded_to_tf32(call):
     used = call("build", "A10", "float32", "SmolLM2-135M", "int4", "matmuls")
     assert {"_matmul", "_shrink", "_expand", "split_attention"} <= {kernel.name for kernel in used}
@@ -149,3 +199,9 @@ def test_a_layer_takes_few_launches(call, model, form, decodes, chunks, most):
 )
 def test_nothing_compiles_after_the_warm_up(call, card, model, form):
     assert call("variants_missed_by_warm_up", card, model, form) == []
+
+
+@pytest.mark.parametrize(("model", "form"), [("Llama-3.1-8B", "fp8"), ("Qwen3-30B-A3B", "dense")])
+def test_nor_does_it_where_candidates_win_at_some_sizes(call, model, form):
+    winners = ["scaled_mm, 33 to 256 rows", "grouped_mm, 65 to 512 rows", "pipelined_decode"]
+    assert call("variants_missed_by_warm_up", "H100", model, form, winners) == []

@@ -15,7 +15,6 @@ from shardwell.kernels.conformance.model import model_checks
 from shardwell.kernels.conformance.trial import Trial
 from shardwell.kernels.gpu import REPLACES, Card, GpuKernels, plain
 from shardwell.kernels.interface import Kernels
-from shardwell.workers.kernel_check import records
 from shardwell.workers.kernel_check.shapes import model_shapes
 from shardwell.workers.runner import Runner
 from tests.support.checkpoints import FAMILIES, tiny_checkpoint
@@ -132,17 +131,3 @@ def test_the_check_has_the_shapes_that_the_loader_packs(method, ranks):
     Runner(config, ranks - 1, ranks, lambda *_: None, kernels=kernels)
     matrices = model_shapes(config, config.spec.shards(ranks)[-1]).matrices
     assert {(each.outputs, each.columns, each.layout.group_size) for each in matrices} == packed
-
-
-def test_a_record_is_read_only_if_it_is_whole_and_of_this_version(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    records.write("a card", {"rope": "faults"})
-    records.write("a card", {})
-    assert (records.read("a card"), records.read("another")) == ({"rope": "faults"}, None)
-    path = records.path_of("a card")
-    for content in path.read_text().replace('"version": 1', '"version": 2'), '{"version": 1':
-        path.write_text(content)
-        assert records.read("a card") is None
-    monkeypatch.setenv("XDG_CACHE_HOME", str(path))  # no folder can be made there
-    records.write("a card", {})
-    assert records.read("a card") is None

@@ -32,6 +32,7 @@ CARDS = {
     "T4": Card(75, 40, 64 * 1024),
     "A100": Card(80, 108, 163 * 1024),
     "A10": Card(86, 72, 99 * 1024),
+    "L40S": Card(89, 142, 99 * 1024),
     "H100": Card(90, 132, 227 * 1024),
 }
 GRID_LIMITS = (2**31 - 1, 65_535, 65_535)
@@ -103,17 +104,19 @@ def usage(binary):
     shared = binary.metadata.shared
     # A plain record, so that a process which has not imported this module can read it.
     return SimpleNamespace(
-        name=binary.name, registers=registers, spilled=stack, shared=shared, tf32=tf32
-    )
+        name=binary.name, registers=registers, spilled=stack, shared=shared, tf32=tf32,
+        ptx=binary.asm["ptx"], ir=binary.asm["ttgir"], early=binary.metadata.launch_pdl,
+    )  # fmt: skip
 
 
 def workload(card, dtype, model, form):
     return Workload(GpuKernels(getattr(torch, dtype), "meta", CARDS[card]), MODELS[model], form)
 
 
-def build(card, dtype, model, form, calls):
+def build(card, dtype, model, form, calls, candidates=()):
     """What each kernel uses that the ``Workload`` method named ``calls`` launches."""
     work = workload(card, dtype, model, form)
+    work.kernels.prefer(candidates)
     with intercept(CARDS[card], build=True) as launches:
         getattr(work, calls)()
     return [usage(binary) for binary in launches.binaries.values()]
@@ -187,8 +190,9 @@ def split_scratch(heads, sequences):
     return most, _split_bytes(SimpleNamespace(max_num_seqs=sequences), heads, 64 * sequences)
 
 
-def variants_missed_by_warm_up(card, model, form):
+def variants_missed_by_warm_up(card, model, form, candidates=()):
     work, draw = workload(card, "bfloat16", model, form), random.Random(0)
+    work.kernels.prefer(candidates)
     with intercept(CARDS[card], build=False) as warm:
         work.warm_up()
     with intercept(CARDS[card], build=False) as served:

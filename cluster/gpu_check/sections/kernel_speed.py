@@ -7,7 +7,7 @@ the longer of moving the kernel's bytes and doing its arithmetic.
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import accumulate, cycle
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import torch
@@ -15,15 +15,15 @@ import torch
 from shardwell.cluster.gpu_check.findings import Finding
 from shardwell.cluster.gpu_check.limits import measure_limits
 from shardwell.cluster.gpu_check.rig import Cases, Rig
-from shardwell.kernels.arguments import Batch, LoraBank, NormGroups, SamplingRows
+from shardwell.kernels.arguments import LoraBank, NormGroups, SamplingRows
 from shardwell.kernels.cache import FP8
-from shardwell.kernels.conformance.attention import Scene, make_batch, writer
+from shardwell.kernels.conformance.attention import Scene, make_batch, packed_batch, writer
 from shardwell.kernels.conformance.matmul import Layout
 from shardwell.kernels.conformance.recurrent import mixer, state_batch
 from shardwell.kernels.conformance.trial import Trial
 from shardwell.kernels.interface import Kernels
 from shardwell.kernels.reference import ReferenceKernels
-from shardwell.kernels.shapes import BLOCK_SIZE, HeadLayout, Routing, StateLayout
+from shardwell.kernels.shapes import BLOCK_SIZE, UNPACKED_ROWS, HeadLayout, Routing, StateLayout
 
 _LAYOUTS = {
     "dense": (0, 16),
@@ -96,7 +96,7 @@ def cases(rig: Rig) -> Cases:
         "gated_delta": partial(_recurrent, False),
         "mamba": partial(_recurrent, True),
         "experts": partial(_experts, "dense"),
-        "experts, fp4": partial(_experts, "fp4"),
+        **{f"experts, {kind}": partial(_experts, kind) for kind in ("fp4", "fp8")},
         "lora": _lora,
         "row-wise": _row_wise,
         "sampling": _sampling,
@@ -146,19 +146,11 @@ def _linear(kind: str, trial: Trial, sizes: KernelSizes) -> Iterator[TimedCall]:
     def multiply(x: torch.Tensor) -> None:
         trial.kernels.linear(x, next(matrices))
 
-    for rows in sizes.rows:
+    # Just below the size at which it is unpacked for cuBLAS, a matrix is at its slowest.
+    for rows in sorted({*sizes.rows, min(UNPACKED_ROWS - 1, sizes.rows[-1])}):
         run = partial(multiply, trial.activations(rows, columns))
         moved = size + 2 * rows * (outputs + columns)
         yield TimedCall(f"{rows} rows", run, moved, 2 * rows * outputs * columns)
-
-
-def _batch(trial: Trial, sequences: list[tuple[int, int]]) -> tuple[Batch, int]:
-    """For (new tokens, length) of each sequence; and how many blocks they take."""
-    counts = [-(-length // BLOCK_SIZE) for _, length in sequences]
-    firsts = torch.tensor([0, *accumulate(counts)])
-    tables = firsts[:-1, None] + torch.arange(max(counts))
-    spans = [(row, length - new, length) for row, (new, length) in enumerate(sequences)]
-    return make_batch(trial, tables, spans), sum(counts)
 
 
 def _attention(scene: Scene, trial: Trial, sizes: KernelSizes) -> Iterator[TimedCall]:
@@ -173,7 +165,7 @@ def _attention(scene: Scene, trial: Trial, sizes: KernelSizes) -> Iterator[Timed
         f"a prompt of {chunk:,}": [(chunk, chunk)],
         f"a chunk of {chunk:,} up to {context:,}": [(chunk, context)],
     }.items():
-        batch, blocks = _batch(trial, sequences)
+        batch, blocks = packed_batch(trial, sequences)
         cache = kernels.allocate_cache(blocks, heads, FP8 if scene.fp8 else None)
         for start in range(0, blocks * BLOCK_SIZE, chunk):  # zeros would flatter the tensor cores
             end = min(start + chunk, blocks * BLOCK_SIZE)

@@ -16,12 +16,14 @@ from shardwell.cluster.gpu_check.mixed_step import mixed_step
 from shardwell.cluster.gpu_check.rig import Cases, Rig
 from shardwell.cluster.protocol import Request
 from shardwell.core import nvml
+from shardwell.core.isolation import IsolatedProcess
 from shardwell.core.protocol import Sampling
 from shardwell.kernels.shapes import BLOCK_SIZE
 from shardwell.workers import memory
 from shardwell.workers.config import RunnerConfig
 from shardwell.workers.memory import GIB
 from shardwell.workers.runner import Runner
+from shardwell.workers.runner.backends import choose_kernels
 
 _NEEDED_BYTES = 20 * GIB
 _FAST_FLOPS = 150e12  # a slower card, such as an A10, has time for only one wave of requests
@@ -54,30 +56,35 @@ def _run(rig: Rig) -> Iterator[Finding]:
     with _start(rig, config) as engine:
         dense = _one_stream(rig, engine, sizes.short)
         share = 100 * dense * 2 * parameters / bandwidth
-        yield rig.scored("one stream", share, "% of bandwidth", 75, f"{dense:.0f} tokens/s")
+        yield rig.scored("one stream", share, "% of bandwidth", 85, f"{dense:.0f} tokens/s")
 
         waves = 3 if flops > _FAST_FLOPS else 1
         requests = [_request(sizes.short, sizes.short) for _ in range(waves * sizes.streams)]
         rate = len(requests) * sizes.short / _seconds(rig, engine, requests)
         detail = f"{sizes.streams} streams, {sizes.short} in and out; the target is an H100's"
-        yield rig.scored("saturated", rate, "tokens/s", 15_000, detail)
+        yield rig.scored("saturated", rate, "tokens/s", 18_000, detail)
 
-        seconds = min(_seconds(rig, engine, [_request(sizes.long, 1)]) for _ in range(3))
+        seconds = _prefill_seconds(rig, engine, sizes.long)
         # Attention is two matmuls, over the causal half of the scores.
         attention = 2 * sizes.long**2 * spec.num_heads * spec.head_dim * spec.num_layers
         work = 2 * (parameters - head) * sizes.long + attention
         share, detail = 100 * work / seconds / flops, f"{sizes.long / seconds:,.0f} tokens/s"
-        yield rig.scored(f"prefill of {sizes.long:,}", share, "% of FLOP/s", 65, detail)
+        yield rig.scored(f"prefill of {sizes.long:,}", share, "% of FLOP/s", 75, detail)
         if rig.device == "cuda":
             yield _memory(config, engine.scheduler.config.cache_tokens + BLOCK_SIZE)
             yield _mixed(rig, engine.runner, sizes.short)
     del engine
     rig.release()
-    with _start(
-        rig, _config(rig, RequestSizes(1, sizes.short, 2 * sizes.short), int4=True)
-    ) as engine:
+    with _start(rig, _config(rig, RequestSizes(1, sizes.short, 2 * sizes.short), "int4")) as engine:
         rate = _one_stream(rig, engine, sizes.short)
-    yield rig.scored("one stream, int4", rate / dense, "x bfloat16", 1.8, f"{rate:.0f} tokens/s")
+    yield rig.scored("one stream, int4", rate / dense, "x bfloat16", 2, f"{rate:.0f} tokens/s")
+    del engine
+    rig.release()
+    if rig.multiplies_fp8:
+        with _start(rig, _config(rig, sizes._replace(streams=1), "fp8")) as engine:
+            fp8 = _prefill_seconds(rig, engine, sizes.long)
+        detail = f"{sizes.long / fp8:,.0f} tokens/s"
+        yield rig.scored("prefill, FP8", seconds / fp8, "x bfloat16", 1.4, detail)
 
 
 def _mixed(rig: Rig, runner: Runner, context: int) -> Finding:
@@ -111,13 +118,25 @@ def _memory(config: RunnerConfig, cache_tokens: int) -> Finding:
     return Finding("memory held", "ok" if held <= limit else "failed", detail, held / GIB, "GiB")
 
 
-def _config(rig: Rig, sizes: RequestSizes, int4: bool = False) -> RunnerConfig:
+def _config(rig: Rig, sizes: RequestSizes, weights: str = "dense") -> RunnerConfig:
     limits = {"max_num_seqs": sizes.streams, "max_num_batched_tokens": sizes.long}
-    return llama_config(rig, int4, max_model_len=sizes.long + 1, **limits)
+    return llama_config(rig, weights, max_model_len=sizes.long + 1, **limits)
 
 
 def _start(rig: Rig, config: RunnerConfig) -> LocalEngine:
-    return LocalEngine(config, threads=1 if rig.tiny else min(os.cpu_count() or 1, 8))
+    """With the candidates that a deployment would use."""
+    threads = 1 if rig.tiny else min(os.cpu_count() or 1, 8)
+    if rig.device == "cpu":
+        return LocalEngine(config, threads=threads)
+    from shardwell.workers.kernel_check.shapes import model_shapes
+    from shardwell.workers.kernel_check.tuning import time_candidates
+
+    shapes = model_shapes(config, config.spec.shards(1)[0])
+    with IsolatedProcess() as child:
+        outcomes = time_candidates(child, config, shapes, (), lambda *_: None)
+    kernels = choose_kernels(config, threads)
+    kernels.prefer([name for name, outcome in outcomes.items() if outcome.won])
+    return LocalEngine(config, threads=threads, kernels=kernels)
 
 
 def _request(length: int, max_tokens: int) -> Request:
@@ -132,6 +151,10 @@ def _seconds(rig: Rig, engine: LocalEngine, requests: list[Request]) -> float:
     for completion in completions:
         assert completion.finish_reason == "length", completion.failure
     return seconds
+
+
+def _prefill_seconds(rig: Rig, engine: LocalEngine, length: int) -> float:
+    return min(_seconds(rig, engine, [_request(length, 1)]) for _ in range(3))
 
 
 def _one_stream(rig: Rig, engine: LocalEngine, length: int) -> float:

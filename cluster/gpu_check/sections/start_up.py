@@ -22,7 +22,7 @@ def _start_up_check(rig: Rig) -> Finding:
     from shardwell.workers.kernel_check import KernelCheck
 
     length, budget = (32, 8) if rig.tiny else (131072, 8192)
-    config = llama_config(rig, int4=True, max_model_len=length, max_num_batched_tokens=budget)
+    config = llama_config(rig, "int4", max_model_len=length, max_num_batched_tokens=budget)
     for attempt in range(1 if rig.tiny else 2):
         own = {"XDG_CACHE_HOME": str(rig.folder / str(attempt)), "SHARDWELL_CHECK_KERNELS": "1"}
         with mock.patch.dict(os.environ, own):

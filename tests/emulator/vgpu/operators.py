@@ -130,10 +130,12 @@ def _emulate(name):
         outputs = None if operator._schema.is_mutable else map_leaves(_freeze, result)
 
         def run():
-            if device.defect(name):
+            if (defect := device.defect(name)) not in (None, "wrong"):
                 device.require_mapped(8)
             inputs, options = map_leaves(_thaw, frozen)
             _store(outputs, twin(*inputs, **options))
+            if defect:
+                outputs.view().mul_(2)
 
         device.note_launch(name)
         if error := device.submit(name, run):
