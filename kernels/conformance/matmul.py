@@ -218,8 +218,8 @@ def checks(tiny: bool) -> dict[str, Check]:
     )
     found["linear, many rows"] = partial(
         _many_rows,
-        layouts=list(layouts.values())[1:],
-        outputs=5 if tiny else 4611,
+        layouts=[layouts[name] for name in ("int4", "int8", "fp8", "fp4")],
+        outputs=45 if tiny else 4611,
         columns=128 if tiny else 3584,
     )
     found["experts, GELU"] = partial(

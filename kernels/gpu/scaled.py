@@ -38,12 +38,13 @@ def _quantize(
         values = tl.load(x + at + start, real & (column < GROUP - start), 0.0).to(tl.float32)
         largest = tl.maximum(largest, tl.max(tl.abs(values), 1))
     # The maximum passes over NaN, but e4m3 has a code for it. Infinity becomes that too, times 0.
-    inverse = (_MAX / largest)[:, None]
+    scale = largest / _MAX
+    inverse = (1 / scale)[:, None]
     for start in tl.static_range(0, GROUP, WIDTH):
         values = tl.load(x + at + start, real & (column < GROUP - start), 0.0).to(tl.float32)
         inside = (row < padded_rows)[:, None] & (column < GROUP - start)
         tl.store(codes + at + start, (values * inverse).to(tl.float8e4nv), inside)
-    tl.store(scales + index % groups * padded_rows + row, largest / _MAX, row < padded_rows)
+    tl.store(scales + index % groups * padded_rows + row, scale, row < padded_rows)
 
 
 def quantize(card: Card, x: Tensor, group: int, alignment: int = 1) -> tuple[Tensor, Tensor]:

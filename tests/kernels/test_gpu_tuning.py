@@ -1,5 +1,6 @@
 """Which candidates a first start chooses and remembers, with a stand-in for its child process."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +9,8 @@ import torch
 pytest.importorskip("triton")
 
 from shardwell.cluster.engine import notices
+from shardwell.cluster.gpu_check.llama import llama_config
+from shardwell.cluster.gpu_check.rig import Rig
 from shardwell.core.isolation import IsolatedError
 from shardwell.kernels.candidates import CANDIDATES
 from shardwell.kernels.conformance.contests import Times, entrants
@@ -15,8 +18,7 @@ from shardwell.kernels.gpu import Card, GpuKernels
 from shardwell.workers.kernel_check import records, tuning
 from shardwell.workers.kernel_check.records import Outcome
 from shardwell.workers.kernel_check.shapes import model_shapes
-from tests.support.engines import runner_config
-from tests.support.quantized import tiny_quantized
+from tests.support.checkpoints import scratch_folder
 
 H100 = Card(90, 132, 227 * 1024)
 
@@ -24,7 +26,8 @@ H100 = Card(90, 132, 227 * 1024)
 def outcomes(monkeypatch, contest, card=H100):
     """``contest(method)`` gives the candidate's time, where the usual kernel takes 1."""
     limits = {"max_model_len": 4096, "max_num_batched_tokens": 2048}
-    config = runner_config(tiny_quantized("fp8").folder, dtype="bfloat16", **limits)
+    config = llama_config(Rig(True, scratch_folder("tuning")), "fp8", **limits)
+    config = replace(config, dtype="bfloat16")
     monkeypatch.setattr(Card, "of", lambda device: card)
 
     def call(function, shapes, method, *_, timeout_s):
