@@ -24,6 +24,7 @@ from shardwell.workers.spec import read_spec
 VOCABULARY = 301
 #: Rounding to 16 bits moves this model's logprobs by up to 0.1, and a wrong kernel by over 1.
 TOLERANCES = {"float32": 0.01, "float16": 0.25, "bfloat16": 0.25}
+TOLERANCES["fp8"] = 0.8  # rounding its activations to FP8 moves them by up to 0.55
 
 _GROUP = 32
 _RANK = 8

@@ -213,6 +213,14 @@ def checks(tiny: bool) -> dict[str, Check]:
             outputs=256 if tiny else 4608,
             columns=384 if tiny else 3712,  # not a multiple of four groups
         )
+    found["experts, fp8 by row"] = partial(
+        experts,
+        layout=Layout("fp8"),
+        rows=(3,) if tiny else (1, 1500),
+        count=3 if tiny else 16,
+        hidden=96 if tiny else 2048,
+        width=32 if tiny else 768,
+    )
     found["linear, fp8 apart"] = partial(
         _rows_apart, outputs=16 if tiny else 1024, columns=256 if tiny else 20_480
     )

@@ -165,7 +165,8 @@ def _matmul(
         word = tl.arange(0, WORDS)[None, :]
         values += (matrix * steps * outputs + output)[:, None] * WORDS + word
     if FORMAT != _DENSE:
-        scales += matrix * tl.cdiv(steps, STEPS_PER_SCALE) * outputs + output
+        groups = tl.cdiv(steps, STEPS_PER_SCALE) if STEPS_PER_SCALE else 1
+        scales += matrix * groups * outputs + output
 
     total = tl.zeros([OUTPUTS, ROWS], tl.float32)
     # Stages given here, rather than at the launch, also prefetch the scales.
@@ -178,11 +179,13 @@ def _matmul(
         elif FORMAT == _E4M3:
             inputs = tl.load(x + step * STEP, real[None, :], 0.0)
             numbers = tl.load(values + step * STEP, held[:, None], 0.0)
-            group = step // STEPS_PER_SCALE
-            factor = tl.load(scales + group * outputs, held, 0.0)
-            x_factor = tl.load(x_scales + group * (rows // fan_out) + source, real, 0.0)
-            # A step at a time even under one scale: Hopper's own FP8 sums keep only 14 bits.
-            total += tl.dot(numbers, inputs) * factor[:, None] * x_factor[None, :]
+            if STEPS_PER_SCALE:
+                group = step // STEPS_PER_SCALE
+                factor = tl.load(scales + group * outputs, held, 0.0)
+                x_factor = tl.load(x_scales + group * (rows // fan_out) + source, real, 0.0)
+                total += tl.dot(numbers, inputs) * factor[:, None] * x_factor[None, :]
+            else:  # Hopper's own FP8 sums keep only 14 bits, so each step's is added apart
+                total = tl.dot(numbers, inputs, total, max_num_imprecise_acc=STEP)
         else:
             inputs = tl.load(x + step * STEP, real[None, :], 0.0)
             words = tl.load(values + tl.cast(outputs, tl.int64) * WORDS * step, held[:, None], 0)
@@ -200,6 +203,10 @@ def _matmul(
                     total += tl.dot(numbers, inputs, input_precision="ieee") * factor[:, None]
 
     own = matrix * outputs + output
+    if not STEPS_PER_SCALE:
+        total *= (
+            tl.load(scales, held, 0.0)[:, None] * tl.load(x_scales + source, real, 0.0)[None, :]
+        )
     if FORMAT == _FP4:
         total *= (tl.load(output_scales + own, held, 0.0) * _FP4_SHRINKAGE)[:, None]
     if bias is not None:
@@ -246,8 +253,9 @@ def tile_height(card: Card, matrices: Matrices, rows: int, dtype: torch.dtype) -
     """Rows in a tile, for a matrix that is expected to meet ``rows`` of them."""
     if dtype == torch.float32:
         return 16
-    # FP8 keeps two sums, beside which only a data-centre card needs no registers for operands.
-    fits = card.roomy or matrices.format != PackedFormat.E4M3
+    # FP8's two sums and FP4's unpacking fit only where the inputs need no registers.
+    large = card.roomy and card.capability >= 90
+    fits = large or matrices.format not in (PackedFormat.E4M3, PackedFormat.FP4)
     if rows > 256 and fits and card.uses_tensor_cores(dtype):
         return 128
     return min(max(power_of_two(rows), 16), 64)
@@ -269,6 +277,9 @@ def count_splits(
 
 
 def _steps_per_scale(matrices: Matrices) -> int:
+    """0 for FP8 tensor cores with one scale for each row, which waits until the sum is whole."""
+    if matrices.format == PackedFormat.E4M3 and matrices.scale_columns == matrices.columns:
+        return 0
     return 1 if matrices.scales is None else matrices.scale_columns // matrices.step
 
 

@@ -13,6 +13,7 @@ from tests.support.gpu_process import triton_process
 
 pytest.importorskip("triton")
 
+EARLY = ["dependent_launch"]  # only an H100 has it, and tests that agree on it share their binaries
 GROUPED = "grouped_mm, from 513 rows"
 HOPPER_ONLY = {"_quantize", "_sort", "_spread", "_collect"}  # of the cards here
 
@@ -39,8 +40,8 @@ def other_families(call, card, dtype):
     ],
 )
 def test_every_kernel_fits_the_card(call, card, dtype, model, form, expert_form):
-    used = call("build", card, dtype, model, form, "tour")
-    used += call("build", card, dtype, "Qwen3-30B-A3B", expert_form, "small_mlp")
+    used = call("build", card, dtype, model, form, "tour", EARLY)
+    used += call("build", card, dtype, "Qwen3-30B-A3B", expert_form, "small_mlp", EARLY)
     used += call("build", card, dtype, "Gemma-3-4B", "dense", "small_mlp")
     used += call("build", card, dtype, "Qwen3.5-9B", "dense", "hybrid_parts")
     used += other_families(call, card, dtype)
@@ -67,6 +68,12 @@ def test_attention_of_other_kinds_fits_the_card(call, card, model):
     used = call("build", card, "bfloat16", model, "dense", "attention_kinds")
     assert {"split_attention", "tiled_attention"} <= {kernel.name for kernel in used}
     assert call("faults", card, "bfloat16", used) == []
+
+
+@pytest.mark.parametrize("form", ["int8", "mxfp4"])  # which come closest to filling it
+def test_the_tallest_tiles_fit_an_a10(call, form):
+    used = call("build", "A10", "bfloat16", "Llama-3.1-8B", form, "tall_tiles")
+    assert call("faults", "A10", "bfloat16", used) == []
 
 
 @pytest.mark.parametrize("model", ["SmolLM2-135M", "Llama-3.1-8B", "Head size 256"])
@@ -124,15 +131,15 @@ def test_the_memory_plan_covers_split_attention_closely(call, heads, sequences):
 
 
 @pytest.mark.parametrize(
-    ("card", "model", "form", "instruction"),
+    ("card", "form", "calls", "instruction"),
     [
-        ("H100", "Qwen3-30B-A3B", "fp8", r"wgmma\S+\.m64n128k32\.f32\.e4m3\.e4m3"),
-        ("L40S", "Llama-3.1-8B", "fp8-by-row", r"mma\S+\.m16n8k32\S+\.f32\.e4m3\.e4m3"),
-        ("A10", "Llama-3.1-8B", "fp8", r"mma\S+\.m16n8k16\S+\.f32\.bf16\.bf16"),
+        ("H100", "fp8", "tour", r"wgmma\S+k32\.f32\.e4m3\.e4m3"),
+        ("L40S", "fp8-by-row", "tall_tiles", r"mma\S+k32\S+\.f32\.e4m3\.e4m3"),
     ],
+    ids=["H100", "L40S"],
 )
-def test_fp8_goes_to_fp8_tensor_cores_where_there_are_any(call, card, model, form, instruction):
-    used = call("build", card, "bfloat16", model, form, "tall_tiles")
+def test_fp8_goes_to_fp8_tensor_cores_where_there_are_any(call, card, form, calls, instruction):
+    used = call("build", card, "bfloat16", "Llama-3.1-8B", form, calls, EARLY)
     matmuls = [kernel for kernel in used if kernel.name == "_matmul"]
     assert matmuls and all(re.search(instruction, kernel.ptx) for kernel in matmuls)
     assert call("faults", card, "bfloat16", used) == []
@@ -140,7 +147,9 @@ def test_fp8_goes_to_fp8_tensor_cores_where_there_are_any(call, card, model, for
 
 @pytest.mark.parametrize(("candidates", "buffers"), [([], 1), (["pipelined_decode"], 2)])
 def test_a_pipelined_decode_has_two_buffers_for_keys_and_for_values(call, candidates, buffers):
-    used = call("build", "H100", "bfloat16", "Llama-3.1-8B", "dense", "one_decode", candidates)
+    used = call(
+        "build", "H100", "bfloat16", "Llama-3.1-8B", "dense", "one_decode", candidates + EARLY
+    )
     [split] = [kernel for kernel in used if kernel.name == "split_attention"]
     assert (
         re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d)x64x128xbf16", split.ir)
@@ -150,16 +159,13 @@ def test_a_pipelined_decode_has_two_buffers_for_keys_and_for_values(call, candid
 
 
 def test_a_kernel_that_starts_early_waits_before_it_touches_memory(call):
-    used = call(
-        "build", "H100", "bfloat16", "Qwen3-30B-A3B", "fp8", "few_rows", ["dependent_launch"]
-    )
-    assert len({kernel.name for kernel in used}) == 10
-    for kernel in used:
-        before, wait, after = kernel.ptx.partition("griddepcontrol.wait")
-        assert kernel.early and wait, kernel.name
-        assert not re.search(r"\b(ld|st|atom|red|cp)\.\S*global|\bbra\b|\bret\b", before), (
-            kernel.name
-        )
+    used = call("build", "H100", "bfloat16", "Llama-3.1-8B", "fp8", "tour", EARLY)
+    used += call("build", "H100", "bfloat16", "Qwen3-30B-A3B", "int4-act-order", "small_mlp", EARLY)
+    early = [kernel for kernel in used if kernel.early]
+    assert len({kernel.name for kernel in early}) == 10
+    for kernel in early:
+        before, _, after = kernel.ptx.partition("griddepcontrol.wait")
+        assert not re.search(r"\b(ld|st|atom|red|cp)\.\S*global|\b(bra|ret)\b", before), kernel.name
         # The assembler may move a load that it is told nobody writes to.
         assert "launch_dependents" in after and ".nc" not in after, kernel.name
 

@@ -158,7 +158,9 @@ def loops_that_only_large_inputs_repeat():
     stacks = [[Layout("dense").draw(trial, rows, 16) for _ in range(2)] for rows in (32, 16)]
     x, ids, weights = trial.activations(1030, 16), trial.integers(2, 1030, 1), torch.ones(1030, 1)
     with mock.patch.multiple(  # these two are tested elsewhere, and slow at a program for each row
-        rowwise, act_and_mul=trial.reference.act_and_mul, add_parts=lambda parts, *_: parts[:, 0]
+        rowwise,
+        act_and_mul=lambda x, *_: trial.reference.act_and_mul(x),
+        add_parts=lambda parts, *_: parts[:, 0],
     ):
         actual = trial.kernels.experts(x, ids, weights, *map(trial.kernels.pack_experts, stacks))
     plain = map(trial.reference.pack_experts, stacks)

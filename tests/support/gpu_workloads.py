@@ -313,9 +313,6 @@ class Workload:
         """The rows at which a quantised or an expert's matmul takes its largest tiles."""
         self.mlp(4096 if self.shape.experts else 1024)
 
-    def few_rows(self):
-        self.layer(make_batch(3))
-
     def small_mlp(self):
         self.mlp(1)
 

@@ -95,10 +95,10 @@ def cases(rig: Rig) -> Cases:
 def _quantized(rig: Rig, method: Literal["gptq", "fp8"]) -> str:
     model = SampleModel(rig)
     model.quantize(method)
-    return _parity(model)
+    return _parity(model, fp8=method == "fp8" and rig.multiplies_fp8)
 
 
-def _parity(model: SampleModel, lora: bool = False, **fields: Any) -> str:
+def _parity(model: SampleModel, lora: bool = False, fp8: bool = False, **fields: Any) -> str:
     config = model.config(**fields)
     with LocalEngine(config) as engine:
         if lora:
@@ -107,7 +107,8 @@ def _parity(model: SampleModel, lora: bool = False, **fields: Any) -> str:
         completions = engine.generate(model.requests)
         replays = engine.runner.num_replays - before
     assert (replays == 0) == config.enforce_eager, f"{replays} steps replayed a graph"
-    return f"{config.dtype}, {model.verify(completions, config.dtype)}"
+    precision = "fp8" if fp8 else config.dtype
+    return f"{precision}, {model.verify(completions, precision)}"
 
 
 def _draft_model(rig: Rig) -> str:
