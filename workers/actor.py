@@ -230,6 +230,9 @@ class Worker:
             assert self._runner and self._assignment
             self._fallbacks = fallbacks
             self._runner.fall_back(fallbacks)
+            if self._kernel_check:
+                used = [name for name in self._kernel_check.winners if name not in fallbacks]
+                log.info("Candidates in use: %s", "; ".join(used) or "none")
             try:
                 self._group = group = form_group(
                     store,

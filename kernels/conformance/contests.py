@@ -192,7 +192,13 @@ def _experts(shapes: ExpertShapes, trial: Trial) -> Work:
 
 
 def _prompt(scene: Scene, trial: Trial) -> Work:
-    return lambda rows: _attention(trial, scene, [(rows, rows)])
+    """No longer than the window, beyond which it would never reach cuDNN."""
+
+    def work(rows: int) -> Run:
+        length = min(rows, scene.window or rows)
+        return _attention(trial, scene, [(length, length)])
+
+    return work
 
 
 def _decodes(scene: Scene, length: int, trial: Trial) -> Work:
