@@ -91,6 +91,7 @@ def _contest(trial: Trial, name: str, rows: int, run: Run) -> Times:
         return tuple(run())
 
     expected = side([])
+    torch.cuda.synchronize(kernels.device)
     repeats = min(int(_ROUND_S / _seconds(partial(side, []), kernels.device)) + 1, 32)
     sides: list[Callable[[], tuple[Tensor, ...]]] = [
         partial(side, preferred, repeats) for preferred in ([], [name])
@@ -111,11 +112,10 @@ def _contest(trial: Trial, name: str, rows: int, run: Run) -> Times:
 
 
 def _seconds(run: Callable[[], object], device: torch.device) -> float:
-    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
-    wait()
+    """Until the device has finished. It must be idle at the start."""
     start = time.perf_counter()
     run()
-    wait()
+    torch.cuda.synchronize(device)
     return time.perf_counter() - start
 
 

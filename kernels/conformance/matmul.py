@@ -108,7 +108,8 @@ def _many_rows(trial: Trial, layouts: Sequence[Layout], outputs: int, columns: i
     for layout in layouts:
         weight = layout.draw(trial, outputs, columns)
         x = _exact_inputs(trial, trial.activations(UNPACKED_ROWS, columns), weight)
-        trial.close(*(k.linear(x, k.pack(weight)) for k in (trial.kernels, trial.reference)))
+        expected = trial.reference.linear(x, trial.reference.pack(weight))
+        trial.close(trial.kernels.linear(x, trial.kernels.pack(weight)), expected)
 
 
 def linear_by_head(trial: Trial, rows: int, heads: int, outputs: int, columns: int) -> None:
