@@ -58,6 +58,7 @@ class Need(NamedTuple):
 
     kind: CacheSpec
     per_page: int = 1  # how many such layers fit in one
+    widths: tuple[int, ...] = ()  # its bytes of a page on each rank; only equals share one
 
 
 class Home(NamedTuple):

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from operator import floordiv
 from pathlib import Path
 from typing import Any
 
@@ -165,9 +166,8 @@ class ModelSpec:
                 return Need(kind)
             if isinstance(kind, WindowCache) and kind.size >= length:
                 kind = FullCache()
-            return Need(
-                kind, min(page // _block_bytes(mixer, s, dtype) for s, page in pages.items())
-            )
+            widths = tuple(_block_bytes(mixer, shard, dtype) for shard in shards)
+            return Need(kind, min(map(floordiv, pages.values(), widths)), widths)
 
         needs = {layer: need(layer) for layer in self.distinct_layers}
         return CacheLayout.of([needs[layer] for layer in self.layers], budget)

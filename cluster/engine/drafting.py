@@ -34,7 +34,7 @@ class DraftScheduler:
         rows = [(row, seq) for row, seq in enumerate(sequences) if seq.can_draft]
         for _, seq in rows:
             seq.acceptance.fade()
-        spare = min(budget, self._speculation.step_tokens) - len(sequences)
+        spare = self._speculation.step_tokens(budget) - len(sequences)
         if not (length := self._choose(len(sequences), rows, spare)):
             return {}
         guesses: dict[Sequence, list[int]] = {}

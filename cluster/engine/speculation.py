@@ -2,13 +2,15 @@
 
 import math
 from collections import defaultdict, deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median_low
 from typing import Literal, NamedTuple
 
 from shardwell.workers.cache import StateCache
 from shardwell.workers.config import RunnerConfig
-from shardwell.workers.spec import ELEMENT_BYTES
+from shardwell.workers.models.parts import LayerSpec
+from shardwell.workers.spec import ELEMENT_BYTES, ModelSpec
 
 #: Tokens whose arithmetic takes as long as reading 16-bit weights, on usual hardware.
 _BALANCE_TOKENS = {"cpu": 8, "cuda": 160}
@@ -38,21 +40,20 @@ class Speculation:
     #: How many tokens' arithmetic takes as long as reading the weights.
     balance_tokens: float = math.inf
     draft_share: float = 0.0  # the weights that drafting a token reads, over those of a step
-    step_tokens: int = 1 << 30  # the most in a step with drafts
+    recurrent_layers: int = 0
 
     @classmethod
     def of(
         cls, runner: RunnerConfig, max_drafts: int, min_match: int, max_match: int
     ) -> "Speculation":
         """With the method that the runner has weights for."""
-        spec, (whole,) = runner.spec, runner.spec.shards(1)
-        balance = _BALANCE_TOKENS[runner.device]
+        spec, balance = runner.spec, _BALANCE_TOKENS[runner.device]
         if spec.quantization and runner.device == "cuda":
             balance = balance * spec.quantization.packed_bits // 16
-        read = runner.draft_bytes(whole)
-        if runner.mtp:  # and the model's output head
-            read += spec.vocab_size * spec.hidden_size * ELEMENT_BYTES[runner.dtype]
-        layout, budget = runner.cache_layout(1), runner.max_num_batched_tokens
+        layout, read = runner.cache_layout(1), 0
+        if runner.draft:
+            own = runner.draft_model.spec if runner.draft_model else spec
+            read = _bits_read(own, runner.draft.layers, runner.dtype)
         states = sum(isinstance(layout.groups[at.group], StateCache) for at in layout.homes if at)
         return cls(
             max_drafts,
@@ -60,9 +61,26 @@ class Speculation:
             max_match,
             method="mtp" if runner.mtp else "draft_model" if runner.draft else "ngram",
             balance_tokens=balance,
-            draft_share=read / spec.weight_bytes(whole, runner.dtype, runner.device),
-            step_tokens=max(budget * _LAYERS_PER_TOKEN // max(states, 1), _LEAST_STEP_TOKENS),
+            draft_share=read / _bits_read(spec, spec.layers, runner.dtype),
+            recurrent_layers=states,
         )
+
+    def step_tokens(self, budget: int) -> int:
+        """The most in a step with drafts."""
+        fitting = budget * _LAYERS_PER_TOKEN // max(self.recurrent_layers, 1)
+        return min(budget, max(fitting, _LEAST_STEP_TOKENS))
+
+
+def _bits_read(spec: ModelSpec, layers: Sequence[LayerSpec], dtype: str) -> int:
+    """By one token, in these layers of a model and in its output head."""
+    (whole,), bits, count = spec.shards(1), 8 * ELEMENT_BYTES[dtype], 0
+    for layer in layers:
+        chosen = layer.experts.router.routing.top_k if layer.experts else 1
+        count += sum(
+            p.outputs * p.inputs * min(p.copies, chosen) for p in layer.projections("", whole)
+        )
+    packed = spec.quantization.packed_bits if spec.quantization else bits
+    return count * packed + spec.vocab_size * spec.hidden_size * bits
 
 
 class Acceptance:

@@ -89,11 +89,14 @@ class Mtp:
 
     @property
     def _halves(self) -> list[Projection]:
-        """Of ``merge``, so that no kernel has to join its two inputs. Each rank has both."""
+        """Of ``merge``, so that no kernel has to join its two inputs. Each rank has both.
+
+        Quantisers leave it in 16 bits without saying so.
+        """
         size = self.layer.norms.size
         columns = range(size), range(size, 2 * size)
         cuts = (WeightSlice(self.merge, (size, 2 * size), range(size), each) for each in columns)
-        return [Projection((cut,), adaptable=False) for cut in cuts]
+        return [Projection((cut,), adaptable=False, dense=True) for cut in cuts]
 
 
 @dataclass(frozen=True)

@@ -33,12 +33,12 @@ class DummyRun:
         """Each kind of kernel once: enough where compiled code does not depend on shapes."""
         yield self.decodes(1)
         yield self._demanding(self._prefill(min(3, self._config.max_num_batched_tokens), 0))
-        if (
-            self._config.draft
-            and min(self._config.max_num_batched_tokens, self._config.max_model_len) > 2
-        ):
+        config = self._config
+        # Prompt lookup can be turned on without the workers, and recurrences treat drafts apart.
+        drafts = config.draft or (config.device == "cuda" and config.cache_layout(1).has_state)
+        if drafts and min(config.max_num_batched_tokens, config.max_model_len) > 2:
             step = self._step([2])
-            step.starts, step.tokens, step.drafts = [1], [0, DRAFTED], {0: 1}
+            step.starts, step.tokens, step.drafts = [1], [0, DRAFTED if config.draft else 0], {0: 1}
             yield step
 
     def varied(self) -> Iterator[Step]:

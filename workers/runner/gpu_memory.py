@@ -78,7 +78,7 @@ class GpuMemory:
         self.enforce_limit()
         held, (free, _) = torch.cuda.memory_reserved(), torch.cuda.mem_get_info()
         room = min(self._cap - held, free - _LATE_BYTES)
-        rounding = self._config.spec.num_layers * memory.SEGMENT_BYTES
+        rounding = self._config.joint_spec.num_layers * memory.SEGMENT_BYTES
         room -= self._workspace + memory.SMALL_TENSOR_BYTES + rounding
         blocks = room // self._planned.block_bytes
         if blocks <= self._planned.layout.request_blocks(1):

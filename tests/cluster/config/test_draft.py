@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -12,6 +13,7 @@ from shardwell.cluster.config.settings import Settings
 from shardwell.cluster.control.changes import needs_new_workers
 from shardwell.cluster.driver.engine_config import engine_config
 from shardwell.core.errors import CheckpointError, ConfigError
+from shardwell.workers.spec import read_spec
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.shapes import one_machine
 
@@ -73,3 +75,23 @@ def test_a_draft_model_needs_attention_alone_and_a_head_for_each_rank():
         solve(tiny_checkpoint(), {"model": tiny_checkpoint("qwen3_5_text")})
     with pytest.raises(ConfigError, match="2 query heads, does not split across 3 ranks"):
         solve(tiny_checkpoint(), {"model": tiny_checkpoint(**NARROW)}, tensor_parallel_size=3)
+
+
+def test_a_narrower_draft_layer_never_shares_a_page_with_the_models():
+    """Both kinds of layer fit a page twice, and the model's last page has a lane to spare."""
+    spec = read_spec(tiny_checkpoint())
+    wide, half, narrow = (
+        replace(spec.layers[0], mixer=replace(spec.attention, head_dim=size))
+        for size in (64, 32, 24)
+    )
+    layout = replace(spec, layers=(wide, half, narrow)).cache_layout(1, "float32", 64, 64)
+    assert len({(home.group, home.tensor) for home in layout.homes}) == 3
+
+
+def test_a_drafts_share_counts_only_the_experts_that_a_token_reads():
+    small = {"model": tiny_checkpoint(**NARROW)}
+    few, many = (
+        engine_config(solve(tiny_checkpoint("qwen3_moe", num_experts=count), small)).speculation
+        for count in (4, 16)
+    )
+    assert many.draft_share == pytest.approx(few.draft_share, rel=0.05)
