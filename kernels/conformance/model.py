@@ -69,7 +69,8 @@ def model_checks(shapes: ModelShapes) -> Iterator[tuple[str, Check]]:
     yield from _row_checks(shapes, few)
     for state in shapes.states:
         step = replace(state, sequences=[(1, 1), (1, 2), (few, few), (2, few + 2)])
-        yield "mamba" if state.mamba else "gated_delta", partial(recurrent.recur, scene=step)
+        for each in step, replace(state, sequences=[(3, 5)], kept=[2]):
+            yield "mamba" if state.mamba else "gated_delta", partial(recurrent.recur, scene=each)
     for scene in _scenes(shapes, most):
         yield "rope", partial(attention.attend, scene=scene)
         yield "attention", partial(attention.attend, scene=scene)

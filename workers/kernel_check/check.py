@@ -18,7 +18,7 @@ from shardwell.kernels.conformance.trial import Check
 from shardwell.workers.config import Progress, RunnerConfig
 from shardwell.workers.device import UnusableGpuError
 from shardwell.workers.kernel_check import records
-from shardwell.workers.kernel_check.shapes import model_shapes
+from shardwell.workers.kernel_check.shapes import draft_shapes, model_shapes
 from shardwell.workers.kernel_check.tuning import memory_share, time_candidates
 from shardwell.workers.runner.backends import says_out_of_memory
 
@@ -34,6 +34,7 @@ class KernelCheck:
     def __init__(self, config: RunnerConfig, rank: int, world_size: int) -> None:
         self._config = config
         self._shapes = model_shapes(config, config.spec.shards(world_size)[rank])
+        self._draft_shapes = draft_shapes(config, rank, world_size)
         self._complete = False
         self.winners: list[str] = []  # the candidates that are faster here, once it has run
         card = torch.cuda.get_device_properties(0)
@@ -43,7 +44,7 @@ class KernelCheck:
             f"{card.name} (sm_{card.major}{card.minor}, {card.multi_processor_count} SMs), "
             f"driver {nvml.driver_version()}, torch {torch.__version__}, "
             f"Triton {triton.__version__}, kernels {code}, {config.dtype}, "
-            f"{world_size} rank(s), {self._shapes}"
+            f"{world_size} rank(s), {self._shapes}, drafting with {self._draft_shapes}"
         )
 
     @property
@@ -73,7 +74,8 @@ class KernelCheck:
 
     def _compare_all(self, child: IsolatedProcess, progress: Progress) -> dict[str, str]:
         failures: dict[str, str] = {}
-        checks = list(model_checks(self._shapes))
+        shapes = filter(None, (self._shapes, self._draft_shapes))
+        checks = [check for each in shapes for check in model_checks(each)]
         for done, (kernel, check) in enumerate(checks):
             progress("checking kernels", done, len(checks))
             if kernel not in failures and (why := self._judge(child, kernel, check)):

@@ -75,6 +75,18 @@ def model_shapes(config: RunnerConfig, shard: Shard) -> ModelShapes:
     )
 
 
+def draft_shapes(config: RunnerConfig, rank: int, world_size: int) -> ModelShapes | None:
+    """A draft's, if they are not the model's own."""
+    spec, head = config.spec, config.mtp
+    if config.draft_model:
+        spec = config.draft_model.spec
+    elif head and spec.quantization and not spec.quantization.covers(f"{head.prefix}.mlp"):
+        spec = replace(spec, layers=head.layers, quantization=None)
+    else:
+        return None
+    return model_shapes(replace(config, spec=spec), spec.shards(world_size)[rank])
+
+
 def _distinct(shapes: Iterator[Shape]) -> tuple[Shape, ...]:
     return tuple(dict.fromkeys(shapes))
 

@@ -13,6 +13,7 @@ from shardwell.cluster.config.settings import Settings
 from shardwell.cluster.control.changes import needs_new_workers
 from shardwell.cluster.driver.engine_config import engine_config
 from shardwell.core.errors import CheckpointError, ConfigError
+from shardwell.workers.kernel_check.shapes import draft_shapes
 from shardwell.workers.spec import read_spec
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.shapes import one_machine
@@ -95,3 +96,9 @@ def test_a_drafts_share_counts_only_the_experts_that_a_token_reads():
         for count in (4, 16)
     )
     assert many.draft_share == pytest.approx(few.draft_share, rel=0.05)
+
+
+def test_a_draft_models_shapes_are_checked_on_a_card_too():
+    runner = solve(tiny_checkpoint(), {"model": tiny_checkpoint(**NARROW)}).runner
+    assert [scene.heads.num_heads for scene in draft_shapes(runner, 0, 2).attention] == [1]
+    assert draft_shapes(solve(tiny_checkpoint()).runner, 0, 2) is None
