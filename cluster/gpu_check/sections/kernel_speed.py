@@ -212,7 +212,7 @@ def _experts(kind: str, trial: Trial, sizes: KernelSizes) -> Iterator[TimedCall]
     kernels, (count, top_k, hidden, width) = trial.kernels, sizes.experts
     group, bits = _LAYOUTS[kind]
     stacks = [
-        kernels.pack_experts([Layout(kind, group).draw(trial, *sides)] * count)
+        kernels.pack_experts([Layout(kind, min(group, width)).draw(trial, *sides)] * count)
         for sides in ((2 * width, hidden), (hidden, width))
     ]
     for rows in sizes.rows:
