@@ -333,6 +333,10 @@ class Kernels(ABC, Generic[Matrix, Experts]):
         """
         raise NotImplementedError(f"{type(self).__name__} has no fallbacks")
 
+    def run_pass(self, run: Callable[[], Output]) -> Output:
+        """Call ``run`` once, in the quickest way. It must be a pass that ``capture`` could take."""
+        return run()
+
     def bucket(self, rows: int) -> int | None:
         """The padded size at which to capture a pass of ``rows`` decodes; None to run it as is."""
         return None

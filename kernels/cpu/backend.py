@@ -25,7 +25,13 @@ from shardwell.kernels.cpu.library import Library, load
 from shardwell.kernels.cpu.matrices import PackedMatrix, Packer, format_name
 from shardwell.kernels.cpu.memory import reserve
 from shardwell.kernels.cpu.mixers import Mixers, cache_format
-from shardwell.kernels.cpu.target import HISTOGRAM_BINS, Target, host_target
+from shardwell.kernels.cpu.target import (
+    HISTOGRAM_BINS,
+    STRIP_FLOATS,
+    Target,
+    host_target,
+    rounded_words,
+)
 from shardwell.kernels.interface import Kernels, Output
 from shardwell.kernels.shapes import BLOCK_SIZE, Activation, HeadLayout, Routing, StateLayout
 from shardwell.kernels.weights import Weight
@@ -59,8 +65,9 @@ def _by_head(tokens: int, heads: int, block_rows: int) -> tuple[Tensor, Tensor, 
 
 
 class CpuKernels(Kernels[PackedMatrix, PackedMatrix]):
-    """Activations are float32. A row's result does not depend on its batch or on the threads, to
-    the last bit, except that a lone row times an int4 matrix rounds differently.
+    """Activations are float32, and are rounded to int8 for a matrix of integers unless ``dtype`` is
+    float32. A row's result does not depend on its batch or on the threads, to the last bit, except
+    that a lone row of floats times an int4 matrix rounds differently.
 
     Making one limits torch to a single thread, in the whole process: its OpenMP threads would
     otherwise spin on the cores that these kernels need.
@@ -97,9 +104,9 @@ class CpuKernels(Kernels[PackedMatrix, PackedMatrix]):
         return self._packer.pack(weights)
 
     def allocate_pages(self, num_blocks: int, page_bytes: int) -> Tensor:
-        # Values are read a whole vector at a time, which may reach past the last of them.
+        # Values are read a whole strip at a time, which may reach past the last of them.
         size = num_blocks * page_bytes
-        return reserve(size + 4 * BLOCK_SIZE)[:size].view(num_blocks, page_bytes)
+        return reserve(size + 4 * self._target.strip)[:size].view(num_blocks, page_bytes)
 
     def kv_views(self, cache: KvCache, heads: HeadLayout) -> tuple[Tensor, Tensor]:
         if heads.latent:
@@ -161,11 +168,18 @@ class CpuKernels(Kernels[PackedMatrix, PackedMatrix]):
         if columns != matrix.columns:
             raise ValueError(f"The matrix takes {matrix.columns} inputs, not {columns}.")
         out = self._empty(rows, matrix.outputs)
-        scratch = self._scratch(columns * self._target.panel) if matrix.quantized else (None, 0)
-        shape = matrix.outputs, columns, matrix.group_size
-        split = segments, blocks, matrix.strips, matrix.task_panels
-        arguments = out, x, rows, matrix.data, *shape, matrix.output_scales, bias, *split, *scratch
-        self._launcher.launch(matrix.kernels["multiply"], blocks * matrix.strips, *arguments)
+        shape, (runs, task_panels) = (columns, matrix.group_size), matrix.runs(rows)
+        if matrix.integer:
+            floats, x = x, self._empty(rows, rounded_words(*shape))
+            self._launcher.launch(matrix.kernels["round_row"], rows, x, x.shape[1], floats, *shape)
+        self._launcher.launch(
+            matrix.kernels["multiply"],
+            blocks * runs,
+            *(out, x, x.shape[1], rows, matrix.data, matrix.outputs, *shape),
+            *(matrix.output_scales, bias, segments, blocks, runs, task_panels),
+            self._launcher.threads,
+            *self._scratch(STRIP_FLOATS + matrix.block_rows * self._target.strip),
+        )
         return out
 
     def add_lora(self, y: Tensor, x: Tensor, bank: LoraBank, adapter_ids: Tensor) -> None:
@@ -353,6 +367,9 @@ class CpuKernels(Kernels[PackedMatrix, PackedMatrix]):
         scratch = self._scratch(2 * HISTOGRAM_BINS + 4 * width)
         self._launch("sample", count, out, *strided(logits), width, *settings, *scratch)
         return out
+
+    def run_pass(self, run: Callable[[], Output]) -> Output:
+        return self._launcher.defer(run)
 
     def bucket(self, rows: int) -> int | None:
         # Recording is cheap and padding is not, so every size is a bucket of its own.

@@ -38,6 +38,13 @@ class _Recording:
     records: list[bytes] = field(default_factory=list)
     operands: list[Tensor] = field(default_factory=list)  # kept alive for the replays
 
+    def of(self, run: Callable[[], Output]) -> Output:
+        token = _recording.set(self)
+        try:
+            return run()
+        finally:
+            _recording.reset(token)
+
     def add(self, record: bytes, arguments: Sequence[object]) -> None:
         self.records.append(record)
         # Holding an intermediate would stop later ones from reusing its buffer.
@@ -94,6 +101,7 @@ class KernelLauncher:
         self._execute = _bind(library["execute"], word, ctypes.c_char_p, word)
         self._turn = threading.Lock()
         self._pool = BufferPool()
+        self._scratch = torch.empty(0)
         self._arena: list[Tensor] = []  # the intermediates of every recorded program
 
         _bind(library["assemble"], word, word)(self._team, threads)
@@ -115,9 +123,15 @@ class KernelLauncher:
         return torch.empty(shape, dtype=dtype)
 
     def scratch(self, floats: int) -> tuple[Tensor, int]:
-        """Room for each thread, on cache lines of its own, and the distance between them."""
-        stride = floats + -floats % 32
-        return self.empty(self.threads, stride), stride
+        """Room for each thread during one kernel, and the distance between the threads' rooms.
+
+        All kernels get the same, so that a thread finds it in its own cache.
+        """
+        if self._scratch.shape[0] < self.threads * floats:
+            self._scratch = reserve(4 * self.threads * max(1 << floats.bit_length(), 1024)).view(
+                torch.float32
+            )
+        return self._scratch, self._scratch.shape[0] // self.threads
 
     def launch(
         self, function: NativeFunction, tasks: int, *arguments: Tensor | float | None
@@ -132,11 +146,7 @@ class KernelLauncher:
     def record(self, run: Callable[[], Output]) -> Callable[[], Output]:
         """Note what ``run`` launches, through any launcher, without running any of it."""
         recording = _Recording(BufferPool(self._arena))
-        token = _recording.set(recording)
-        try:
-            output = run()
-        finally:
-            _recording.reset(token)
+        output = recording.of(run)
         self._arena = list(recording.arena.buffers.values())
         program, operands = b"".join(recording.records), recording.operands
 
@@ -145,6 +155,19 @@ class KernelLauncher:
             return output
 
         return replay
+
+    def defer(self, run: Callable[[], Output]) -> Output:
+        """Call ``run``, but hold back what it launches until it returns.
+
+        Between two large kernels, Python would find the caches cold and take five times as long.
+        """
+        recording = _Recording(self._pool)
+        try:
+            output = recording.of(run)
+            self._run(b"".join(recording.records))
+        finally:
+            self._pool.trim(_POOLED_BYTES[-1])
+        return output
 
     def _run(self, program: bytes) -> None:
         with self._turn:

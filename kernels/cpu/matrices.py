@@ -9,12 +9,13 @@ from torch import Tensor
 from shardwell.kernels.cpu.launch import KernelLauncher
 from shardwell.kernels.cpu.library import Library, load
 from shardwell.kernels.cpu.memory import Slabs
-from shardwell.kernels.cpu.target import FORMATS, Target
+from shardwell.kernels.cpu.target import FORMATS, STREAMED_ROWS, Target
 from shardwell.kernels.cpu.units import matrix_unit
 from shardwell.kernels.weights import DenseWeight, Fp4Weight, IntWeight, Weight
 
 _BLOCK_BYTES = 256 << 10  # of activations, to stay in the L2 cache while panels stream past
 _TASK_WEIGHTS = 32 << 10  # enough that claiming a task costs nothing, few enough to share out
+_SMALL_BATCH = 64  # rows that make too few blocks to keep the threads equally busy
 
 
 @dataclass(frozen=True)
@@ -25,19 +26,24 @@ class PackedMatrix:
     outputs: int
     columns: int
     group_size: int
-    quantized: bool
+    integer: bool  # whether it takes activations that are rounded to int8
     input_order: Tensor | None  # [matrices, columns] int32
     output_scales: Tensor | None  # [matrices, outputs] float32, of FP4
     kernels: Library  # for its format
     block_rows: int  # rows of activations in one task
-    task_panels: int  # panels in one task; even, because a single row takes them in pairs
-    strips: int  # tasks for one block of rows
+    task_panels: int  # panels in one task; even, because floats are multiplied by pairs of them
+    streamed_rows: int  # up to this many rows take the panels singly
 
     @property
     def nbytes(self) -> int:
         return sum(
             x.nbytes for x in (self.data, self.input_order, self.output_scales) if x is not None
         )
+
+    def runs(self, rows: int) -> tuple[int, int]:
+        """The tasks for one block of rows, and the panels in each."""
+        size = self.task_panels // 2 if rows <= self.streamed_rows else self.task_panels
+        return -(-self.data.shape[1] // size), size
 
 
 def format_name(dtype: torch.dtype) -> str:
@@ -78,22 +84,31 @@ class Packer:
             outputs,
             columns,
             group_size,
-            FORMATS[name].quantized,
+            FORMATS[name].integer,
             _input_orders(weights, columns),
             torch.stack(row_scales) if row_scales else None,
             kernels,
             block_rows=tiles * tile_rows,
             task_panels=task_panels,
-            strips=-(-panels // task_panels),
+            streamed_rows=self._streamed_rows(name),
         )
+
+    def _streamed_rows(self, name: str) -> int:
+        if FORMATS[name].integer:
+            return _SMALL_BATCH
+        return STREAMED_ROWS if self._target.wide and not FORMATS[name].quantized else 0
 
     def _layout(self, weight: Weight) -> tuple[str, int, int, int]:
         if isinstance(weight, DenseWeight):
             outputs, columns = weight.values.shape
             return format_name(self._dtype), outputs, columns, columns
         outputs, columns = weight.codes.shape
-        floats = "fp4" if isinstance(weight, Fp4Weight) else "fp8"
-        name = f"int{weight.bits}" if isinstance(weight, IntWeight) else floats
+        if not isinstance(weight, IntWeight):
+            name = "fp4" if isinstance(weight, Fp4Weight) else "fp8"
+        elif self._target.byte_dot and self._dtype != torch.float32:
+            name = f"w{weight.bits}a8"
+        else:
+            name = f"int{weight.bits}"
         return name, outputs, columns, weight.group_size
 
     def _fill(self, kernels: Library, packed: Tensor, weight: Weight) -> None:

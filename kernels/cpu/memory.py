@@ -64,6 +64,12 @@ class BufferPool:
         for buffer in buffers:
             self._free[len(buffer)].append(buffer)
 
+    def trim(self, largest: int) -> None:
+        """Give the free buffers of more than this many bytes back to the system."""
+        for size, free in list(self._free.items()):
+            while size > largest and free:
+                del self.buffers[free.pop().data_ptr()]
+
     def take(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         count = math.prod(shape)
         if count == 0:

@@ -18,10 +18,17 @@ from shardwell.kernels.cpu import units
 from shardwell.kernels.cpu.launch import KernelLauncher, strided
 from shardwell.kernels.cpu.library import Library, load
 from shardwell.kernels.cpu.matrices import format_name
-from shardwell.kernels.cpu.target import KEY_CHUNK, KEY_PARTS, LATENT_CHUNK, Target, Unit
+from shardwell.kernels.cpu.target import (
+    KEY_PARTS,
+    LATENT_CHUNK,
+    SCORE_STRIDE,
+    STRIP_FLOATS,
+    Target,
+    Unit,
+)
 from shardwell.kernels.shapes import BLOCK_SIZE, HeadLayout, StateLayout
 
-_ATTENTION_ROWS = 96  # (token, head) pairs that share each read of the keys and values
+_ATTENTION_ROWS = 192  # (token, head) pairs that share each read of the keys and values
 
 
 def cache_format(dtype: torch.dtype) -> str:
@@ -114,14 +121,19 @@ class Mixers:
             return self._attend_latent(query, cache, batch, heads, scale)
         library, out = self._library(units.attention_unit, cache), self._empty(*query.shape)
         group = min(heads.group_size, heads.num_heads)
-        piece_tokens = max(1, _ATTENTION_ROWS // group) if batch.chunks else 1
+        # Small pieces if large ones would be too few to keep the threads equally busy.
+        pairs = query.shape[0] * heads.num_heads
+        plenty = pairs >= 8 * _ATTENTION_ROWS * (self._launcher.threads - 1)
+        most = _ATTENTION_ROWS if plenty else _ATTENTION_ROWS // 2
+        piece_tokens = max(1, most // group) if batch.chunks else 1
         pieces = batch.num_decodes + sum(-(-new // piece_tokens) for new, _ in batch.chunks)
         tasks, rows = pieces * heads.num_kv_heads, piece_tokens * group
-        width = heads.head_dim + -heads.head_dim % BLOCK_SIZE
-        row_sums = KEY_PARTS * (width + 2 * BLOCK_SIZE)
+        strip = self._target.strip
+        sums = heads.head_dim + -heads.head_dim % strip + strip + BLOCK_SIZE
+        per_row = SCORE_STRIDE + 3 * sums
         # A few decodes are too few tasks to keep the threads equally busy.
         split = not batch.chunks and tasks < 4 * (self._launcher.threads - 1)
-        partials = self._empty(pieces * heads.num_heads, row_sums) if split else None
+        partials = self._empty(pieces * heads.num_heads, KEY_PARTS * sums) if split else None
         self._launch(
             library["attend"],
             tasks * KEY_PARTS if split else tasks,
@@ -130,7 +142,8 @@ class Mixers:
             *(cache.value_scale, heads.num_heads, heads.num_kv_heads, heads.head_dim),
             *(heads.group_size, heads.group_offset, partials),
             *self._scratch(
-                self._target.tile_rows * (KEY_CHUNK + width) + rows * (width + row_sums)
+                max(STRIP_FLOATS, (heads.head_dim + 2) * strip)
+                + (rows + self._target.tile_rows) * per_row
             ),
         )
         if split:

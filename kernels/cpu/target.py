@@ -2,15 +2,25 @@
 
 from dataclasses import dataclass
 from functools import cache
+from typing import Literal
 
 import llvmlite.binding as llvm
 
 #: Keys that attention scores between two updates of its running softmax.
 KEY_CHUNK = 256
 
+#: Floats between two rows of a chunk's scores, which then fall in different sets of a cache.
+SCORE_STRIDE = KEY_CHUNK + 16
+
 #: A row's chunks are dealt in turn to this many softmaxes, which are merged at the end. Threads can
 #: then share a long context and still get the very sums that one thread would.
 KEY_PARTS = 8
+
+#: Weights, keys or values that are widened to float32 at a time, to stay in the L1 cache.
+STRIP_FLOATS = 6144
+
+#: Rows that a wide target multiplies by one panel in a single tile, as it streams in from memory.
+STREAMED_ROWS = 8
 
 #: Keys between two updates of the running softmax over a latent cache.
 LATENT_CHUNK = 32
@@ -27,6 +37,12 @@ TEAM_LINES = 6
 #: Bytes that a rank hands to its peers in one round of a collective.
 SLOT_BYTES = 128 * 1024
 
+#: Activations that are rounded to int8 share a scale in spans of this many, or of half as many if
+#: that does not divide the weights' groups.
+SPAN = 32
+
+ByteDot = Literal["vnni", "avx2", "sdot", "neon"]
+
 
 @dataclass(frozen=True)
 class Target:
@@ -37,6 +53,26 @@ class Target:
     features: str
     panel: int  # outputs of a matrix that are packed, and computed, side by side
     tile_rows: int  # of activations that meet a panel at once: 5 or 6, as many as registers hold
+
+    @property
+    def wide(self) -> bool:
+        """Whether it has the registers for a tile across two panels, as AVX-512 has."""
+        return self.panel == 32
+
+    @property
+    def strip(self) -> int:
+        """Columns of a float32 tile."""
+        return 2 * self.panel if self.wide else self.panel
+
+    @property
+    def byte_dot(self) -> ByteDot | None:
+        """How it multiplies bytes. None where that would be no faster than floats."""
+        features = self.features.split(",")
+        if self.triple.startswith(("aarch64", "arm64")):
+            return "sdot" if "+dotprod" in features or self.cpu.startswith("apple") else "neon"
+        if "+avx512vnni" in features or "+avxvnni" in features:
+            return "vnni"
+        return "avx2" if "+avx2" in features and "+avx512f" not in features else None
 
     def pairs(self, element: str, width: int) -> bool:
         """Whether a run is read as 32-bit pairs, giving its even elements and then its odd ones.
@@ -79,6 +115,7 @@ class PanelFormat:
     quantized: bool = False
     zero_bytes: int = 0
     scale_bytes: int = 4
+    integer: bool = False  # activations are rounded to int8, and multiplied as integers
 
     def header_bytes(self, panel: int) -> int:
         return panel * (self.scale_bytes + self.zero_bytes) if self.quantized else 0
@@ -93,10 +130,18 @@ FORMATS = {
     "float16": PanelFormat(16),
     "int4": PanelFormat(4, quantized=True, zero_bytes=1),
     "int8": PanelFormat(8, quantized=True, zero_bytes=2),
+    "w4a8": PanelFormat(4, quantized=True, zero_bytes=1, integer=True),
+    "w8a8": PanelFormat(8, quantized=True, zero_bytes=2, integer=True),
     "fp8": PanelFormat(8, quantized=True),
     "fp4": PanelFormat(4, quantized=True, scale_bytes=1),
     "e4m3": PanelFormat(8),  # of a KV cache only
 }
+
+
+def rounded_words(columns: int, group_size: int) -> int:
+    """The 32-bit words of a row of activations, as ``native.integer`` rounds it."""
+    span = SPAN // 2 if group_size % SPAN else SPAN
+    return columns // group_size + columns // span + columns // 4
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ class Shape:
 SHAPES = {
     "135m": Shape(30, 576, 1536, HeadLayout(9, 3, 64, 3)),
     "360m": Shape(32, 960, 2560, HeadLayout(15, 5, 64, 3)),
+    "1.7b-four-layers": Shape(4, 2048, 8192, HeadLayout(32, 32, 64, 1)),
     "8b-two-layers": Shape(2, 4096, 14336, HeadLayout(32, 8, 128, 4)),
 }
 
@@ -136,7 +137,7 @@ def workloads(model: Model) -> Iterator[Work]:
     capture, heads, layers = model.kernels.capture, model.heads, len(model.layers)
     nbytes = sum(matrix.nbytes for layer in model.layers for matrix in layer)
     weights = layers * sum(outputs * columns for outputs, columns in model.sizes)
-    for rows in 1, 4, 16, 256:
+    for rows in 1, 4, 8, 16, 256:
         run = capture(partial(model.matmuls, [torch.randn(rows, size[1]) for size in model.sizes]))
         rate = (nbytes / 1e9, "GB/s") if rows < 16 else (2 * rows * weights / 1e9, "GFLOP/s")
         yield Work(f"matmuls, {rows} rows", run, *rate)
@@ -144,7 +145,7 @@ def workloads(model: Model) -> Iterator[Work]:
     width = heads.num_heads * heads.head_dim
     for sequences, length in (1, CONTEXT), (16, 192):
         query, batch = torch.randn(sequences, width), batch_of(sequences, 1, length)
-        read = model.caches[0].nbytes * layers * sequences * length / CONTEXT
+        read = model.caches[0].pages.nbytes * layers * sequences * length / CONTEXT
         run = capture(partial(model.attention, query, batch, layers))
         yield Work(f"attention, {sequences} decodes at {length}", run, read / 1e9, "GB/s")
     run = capture(partial(model.attention, torch.randn(512, width), batch_of(1, 512, 2304), 2))
@@ -160,9 +161,8 @@ def workloads(model: Model) -> Iterator[Work]:
         run = capture(partial(model.step, batch_of(sequences, 1, 192)))
         yield Work(f"step, {sequences} decodes at 192", run, sequences, "tokens/s")
     # The average chunk of a 4,096-token prompt.
-    yield Work(
-        "step, 256 tokens at 2176", partial(model.step, batch_of(1, 256, 2176)), 256, "tokens/s"
-    )
+    run = partial(model.kernels.run_pass, partial(model.step, batch_of(1, 512, 2304)))
+    yield Work("step, 512 tokens at 2304", run, 512, "tokens/s")
 
 
 def median_seconds(run: Callable[[], object], budget_s: float) -> float:

@@ -124,6 +124,15 @@ def test_a_successor_takes_the_weights_from_it_and_reads_no_file(family, holder)
     assert not load.called
 
 
+def test_weights_that_an_older_release_packed_are_not_taken(holder):
+    folder = tiny_checkpoint("llama")
+    with mock.patch("shardwell.workers.host_store.weights._VERSION", 0):
+        local_engine(folder, **STORE).close()
+    with mock.patch.object(runner, "load_model", wraps=runner.load_model) as load:
+        local_engine(folder, **STORE).close()
+    assert load.call_count == 1
+
+
 def test_another_cache_type_finds_nothing_and_frees_what_was_there(holder):
     folder, asked = tiny_checkpoint("llama"), request(prompt_of(100), 1)
     for cache_dtype in "auto", "fp8":

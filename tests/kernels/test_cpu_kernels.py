@@ -1,6 +1,7 @@
 """The CPU kernels against the reference, and the promises that they make beyond it."""
 
 import gc
+import pickle
 import weakref
 from dataclasses import replace
 
@@ -22,11 +23,16 @@ from shardwell.kernels.reference import ReferenceKernels
 from shardwell.kernels.shapes import BLOCK_SIZE, HeadLayout, Routing
 from shardwell.kernels.weights import DenseWeight, Fp4Weight, Fp8Weight, IntWeight
 from tests.support.batches import span_batch
+from tests.support.integer_matmul import INTEGER_CASES, INTEGER_CHECKS, conform, rounded_linear
 
 CASES = cases(tiny=True)
 DTYPES = ["bfloat16", "float16", "float32"]
 TYPED = [name for name in CASES if any(word in name for word in ("embed", "dense", "attention"))]
 KINDS = ["dense", "int4", "int8", "fp4", "fp8"]
+
+
+def usable(name):
+    return name != "e4m3" and (host_target().byte_dot or not FORMATS[name].integer)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -37,7 +43,7 @@ def compiled():
         *units.common_units(target),
         units.routing_unit(target),
         units.recurrent_unit(target),
-        *(units.matrix_unit(target, name) for name in FORMATS if name != "e4m3"),
+        *(units.matrix_unit(target, name) for name in FORMATS if usable(name)),
         *(units.attention_unit(target, name) for name in (*DTYPES, "e4m3")),
         *(units.latent_unit(target, name) for name in (*DTYPES, "e4m3")),
     )
@@ -50,7 +56,12 @@ def kernels(compiled):
 
 @pytest.mark.parametrize("name", CASES)
 def test_conforms(kernels, name):
-    CASES[name](kernels)
+    conform(kernels, name)
+
+
+@pytest.mark.parametrize("name", INTEGER_CASES)
+def test_float32_rounds_no_activations(name):
+    CASES[name](CpuKernels(torch.float32, threads=2))
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
@@ -65,16 +76,22 @@ def test_conforms_in_other_types(name, dtype):
     rows=st.integers(1, 14) | st.integers(190, 200),
     outputs=st.integers(1, 150),
     columns=st.integers(1, 300),
-    group=st.sampled_from([16, 32, 48]),
+    group=st.sampled_from([16, 32, 48, 64, 160]),
     shuffled=st.booleans(),
+    exact=st.booleans(),
 )
-def test_linear_of_any_shape(kernels, kind, rows, outputs, columns, group, shuffled):
+def test_linear_of_any_shape(kernels, kind, rows, outputs, columns, group, shuffled, exact):
+    kernels = CpuKernels(torch.float32) if exact else kernels
     trial = Trial(kernels)
     columns += 0 if kind == "dense" else -columns % group
     weight = Layout(kind, group, shuffled).draw(trial, outputs, columns)
     x, bias = trial.activations(rows, columns), trial.activations(outputs)
-    expected = trial.reference.linear(x, trial.reference.pack(weight), bias)
-    actual = kernels.linear(x, kernels.pack(weight), bias)
+    matrix = kernels.pack(weight)
+    if matrix.integer:
+        expected = rounded_linear(x, weight) + bias
+    else:
+        expected = trial.reference.linear(x, trial.reference.pack(weight), bias)
+    actual = kernels.linear(x, matrix, bias)
     torch.testing.assert_close(actual, expected, atol=3e-5, rtol=1e-5)
 
 
@@ -84,8 +101,22 @@ def test_a_row_does_not_depend_on_its_batch(kernels, kind):
     matrix = kernels.pack(Layout(kind, 32).draw(trial, 200, 1056))
     x = trial.activations(300, 1056)
     together = kernels.linear(x, matrix)
-    for rows in range(2 if kind == "int4" else 1, 14):
+    for rows in range(2 if kind == "int4" and not matrix.integer else 1, 14):
         assert torch.equal(kernels.linear(x[40 : 40 + rows], matrix), together[40 : 40 + rows])
+
+
+@pytest.mark.parametrize("name", INTEGER_CHECKS)
+def test_integer_dot_products(kernels, name):
+    if not host_target().byte_dot:
+        pytest.skip("this processor multiplies floats")
+    INTEGER_CHECKS[name](kernels)
+
+
+def test_a_packed_matrix_survives_pickling(kernels):
+    trial = Trial(kernels)
+    matrix, x = kernels.pack(Layout("int8", 32).draw(trial, 40, 64)), trial.activations(3, 64)
+    copy = pickle.loads(pickle.dumps(replace(matrix, data=matrix.data.clone())))
+    assert torch.equal(kernels.linear(x, copy), kernels.linear(x, matrix))
 
 
 @pytest.mark.parametrize("group", [32, 64])
@@ -121,8 +152,8 @@ def test_pack_takes_any_view_and_keeps_none(kernels):
     assert storage() is None
 
 
-def test_captured_experts_of_which_only_some_reorder(kernels):
-    trial = Trial(kernels)
+def test_captured_experts_of_which_only_some_reorder():
+    trial = Trial(kernels := CpuKernels(torch.float32, threads=2))
     gate_up, down = (
         [Layout("int4", 16, shuffled).draw(trial, *shape) for shuffled in (True, False, True)]
         for shape in ((64, 48), (48, 32))

@@ -50,6 +50,21 @@ def test_replays_follow_their_inputs_and_share_an_arena():
             assert all(map(torch.equal, actual, expected))
 
 
+def test_a_deferred_pass_gives_what_an_eager_one_does_and_keeps_it():
+    stack = Stack(CpuKernels(torch.bfloat16, threads=2))
+    inputs = [token_ids(70, seed) for seed in range(3)]
+    results = [stack.kernels.run_pass(lambda ids=ids: stack(ids)) for ids in inputs]
+    stack.kernels.capture(lambda: stack(token_ids(70, 9)))()
+    for ids, actual in zip(inputs, results, strict=True):
+        assert all(map(torch.equal, actual, stack(ids)))
+
+
+def test_a_deferred_pass_keeps_no_huge_buffer():
+    launcher = CpuKernels(torch.bfloat16)._launcher
+    launcher.defer(lambda: len(launcher.empty(1 << 25)))
+    assert not launcher._pool.buffers
+
+
 def test_many_captures_take_the_memory_of_a_few_intermediates():
     stack = Stack(CpuKernels(torch.bfloat16))
     replays = [stack.kernels.capture(lambda n=n: stack(token_ids(n))) for n in range(1, 65)]

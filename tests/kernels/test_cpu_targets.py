@@ -11,15 +11,18 @@ from shardwell.kernels.arguments import Rope
 from shardwell.kernels.conformance import cases
 from shardwell.kernels.cpu import CpuKernels, units
 from shardwell.kernels.cpu.library import compile_unit, load
+from shardwell.kernels.cpu.matrices import Packer
 from shardwell.kernels.cpu.mixers import Mixers
 from shardwell.kernels.cpu.target import Target, Unit, host_target
 from shardwell.kernels.shapes import HeadLayout
 from tests.support.batches import span_batch
+from tests.support.integer_matmul import INTEGER_CHECKS, conform
 
 # The panels of AVX-512 and the tile height of NEON, on the plainest instructions that this host
 # has: on x86 that is SSE2, without FMA or float16.
 PLAIN = replace(host_target(), cpu="generic", features="", panel=32, tile_rows=5)
 AVX512 = Target("x86_64-unknown-linux-gnu", "icelake-server", "", panel=32, tile_rows=6)
+AVX2 = replace(host_target(), cpu="haswell", features="+avx2,+fma,+f16c", panel=16)
 NEON = Target("aarch64-unknown-linux-gnu", "neoverse-n1", "", panel=16, tile_rows=5)
 
 CASES = {name: check for name, check in cases(tiny=True).items() if not re.search("int8|fp8", name)}
@@ -41,7 +44,14 @@ def plain():
 
 @pytest.mark.parametrize("name", CASES)
 def test_conforms(plain, name):
-    CASES[name](plain)
+    conform(plain, name)
+
+
+@pytest.mark.skipif("+avx2" not in host_target().features, reason="needs AVX2")
+@pytest.mark.parametrize("name", [name for name in INTEGER_CHECKS if "int8" in name])
+def test_int8_does_not_saturate_without_vnni(plain, monkeypatch, name):
+    monkeypatch.setattr(plain, "_packer", Packer(AVX2, plain.dtype, plain._launcher))
+    INTEGER_CHECKS[name](plain)
 
 
 def use_rope_alone(kernels, monkeypatch, target, name):
@@ -84,7 +94,7 @@ def listings():
 
 @pytest.mark.parametrize(
     ("name", "multiply_add", "count", "stack"),
-    [("avx512", r"vfmadd\w+\s.*%zmm", 12, r"\(%rsp\)"), ("neon", r"fmla\s+v\d+\.4s", 20, r"\[sp")],
+    [("avx512", r"vfmadd\w+\s.*%zmm", 48, r"\(%rsp\)"), ("neon", r"fmla\s+v\d+\.4s", 40, r"\[sp")],
 )
 def test_the_tallest_tile_stays_in_full_width_registers(listings, name, multiply_add, count, stack):
     loops = re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)*?)\t\S+\s+.*\1\n", listings[name], re.MULTILINE)

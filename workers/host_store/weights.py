@@ -28,6 +28,9 @@ log = logging.getLogger(__name__)
 _PIECE_BYTES = 16 << 20
 _ALIGNMENT = 512  # that of torch's allocator on a GPU
 _PREFIX = struct.Struct("<QQ")  # the manifest's size and checksum
+# Raise it when a back end changes its packed matrices. It seeds the manifest's checksum, so that a
+# worker which starts after an upgrade takes nothing that an older one saved.
+_VERSION = 1
 
 
 class _Placed(NamedTuple):
@@ -83,7 +86,7 @@ def save_weights(
         segment.clear()
         checksums = _each_piece(save, offsets[-1], device, "keeping the weights", progress)
         manifest = pickle.dumps(_Manifest(offsets[-1], checksums, structure.getvalue()))
-        prefix = _PREFIX.pack(len(manifest), xxh3_64_intdigest(manifest))
+        prefix = _PREFIX.pack(len(manifest), xxh3_64_intdigest(manifest, _VERSION))
         write(segment.headers, 0, prefix + manifest)
     except OSError as error:
         segment.clear()
@@ -127,7 +130,10 @@ def _read_manifest(file: MemoryFile) -> _Manifest | None:
     read_into(file, 0, prefix)
     size, checksum = _PREFIX.unpack(prefix.data)
     data = np.empty(min(size, file.size), np.uint8)
-    if not read_into(file, _PREFIX.size, data) or xxh3_64_intdigest(data.data) != checksum:
+    if (
+        not read_into(file, _PREFIX.size, data)
+        or xxh3_64_intdigest(data.data, _VERSION) != checksum
+    ):
         return None
     manifest: _Manifest = pickle.loads(data.data)
     return manifest

@@ -148,13 +148,17 @@ class GraphRunner:
         """A pass of the draft model or the MTP head."""
         if rows.decode_only:
             return self._decode(self._draft, rows)
-        return self._draft.forward(self.builder.mixed(rows)[0], self.caches)
+        return self._run_once(self._draft.forward, self.builder.mixed(rows)[0])
+
+    def _run_once(self, forward: ModelForward, batches: Sequence[Batch]) -> Tensor:
+        run = partial(forward, batches, self.caches)
+        return self._kernels.run_pass(run) if self._capturable and not self._eager else run()
 
     def _piecewise(self, tokens: int) -> tuple[Forward, int]:
         """A pass for any sequences, and the size that it wants its batch padded to."""
         size = self._piecewise_buckets.get(tokens, 0)
         if (replay := self._piecewise_replays.get(size)) is None:
-            return lambda batches: self._own.forward(batches, self.caches), tokens
+            return partial(self._run_once, self._own.forward), tokens
         self.num_replays += 1
         return replay, size
 
@@ -164,7 +168,7 @@ class GraphRunner:
         if size is not None and size not in decodes.replays and self._kernels.device.type == "cpu":
             self._capture_decodes(decodes, size)
         if size is None or (replay := decodes.replays.get(size)) is None:
-            return decodes.forward(self.builder.decodes(rows, rows.count), self.caches)
+            return self._run_once(decodes.forward, self.builder.decodes(rows, rows.count))
         self.builder.decodes(rows, size)
         self.num_replays += 1
         hidden = replay()

@@ -15,8 +15,8 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 from numba import njit, types
 
-from shardwell.kernels.cpu.native.define import EXPORTS, KERNELS, OPTIONS
-from shardwell.kernels.cpu.native.pointers import ADDRESS, I32, I64, Pointer, call, read
+from shardwell.kernels.cpu.native.define import DEFERRED, EXPORTS, KERNELS, OPTIONS
+from shardwell.kernels.cpu.native.pointers import ADDRESS, I64, Pointer, read
 from shardwell.kernels.cpu.native.unit import MODULES, TARGET, X86
 
 _PREFIX = "shardwell_"
@@ -48,24 +48,11 @@ def _add_entry(module: Any, function: Callable[..., Any]) -> Any:
     callee = context.declare_function(module, compiled.fndesc)
     _, value = context.call_conv.call_function(builder, callee, result, kinds, values)
     builder.ret(builder.zext(value, I64) if result is types.boolean else I64(0))
-    return llvm.parse_assembly(compiled.library.get_llvm_str())
-
-
-def _add_spin_hint(module: Any) -> None:
-    """The one instruction that has no portable spelling."""
-    function = ir.Function(module, ir.FunctionType(I32, []), "spin_hint")
-    builder = ir.IRBuilder(function.append_basic_block())
-    if X86:
-        call(builder, "llvm.x86.sse2.pause", ir.VoidType())
-    elif TARGET.triple.startswith(("aarch64", "arm64")):
-        call(builder, "llvm.aarch64.isb", ir.VoidType(), I32(15))
-    builder.ret(I32(0))
+    return llvm.parse_assembly(compiled.library.get_llvm_str().replace(f"@{DEFERRED}", "@"))
 
 
 def _link(machine: Any) -> Any:
     entries = ir.Module()
-    _add_spin_hint(entries)
-    llvm.add_symbol("spin_hint", 1)  # for Numba's own copy of the code, which never runs
     parts = [_add_entry(entries, function) for function in (*KERNELS, *EXPORTS)]
     whole = llvm.parse_assembly(str(entries))
     for module in (whole, *parts):
@@ -82,6 +69,8 @@ def main() -> None:
     gc.disable()  # Numba makes millions of objects, and this process is about to end anyway
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    if X86:  # it would shorten chains of vpdpwssd by doubling their instructions
+        llvm.set_option("", "-x86-machine-combiner=false")
     for name in MODULES:
         import_module(f"{__package__}.{name}")
     machine = TARGET.machine()

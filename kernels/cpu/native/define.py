@@ -18,6 +18,10 @@ OPTIONS = {
     "no_rewrites": True,
 }
 
+#: Marks an intrinsic that only the target has, until ``build`` links the unit. Numba compiles its
+#: own copy of the code for this host, which never runs, and takes it for a C function.
+DEFERRED = "deferred."
+
 KERNELS: list[Callable[..., Any]] = []
 EXPORTS: list[Callable[..., Any]] = []
 

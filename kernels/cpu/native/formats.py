@@ -2,6 +2,7 @@
 
 Eight-bit codes lie input by input. In int4 and FP4, four inputs share ``PANEL / 2`` words, a byte
 each: its lower nibble belongs to the first half of the outputs and its upper nibble to the second.
+For integer dot products, four inputs of eight-bit codes share ``PANEL`` words in the same way.
 """
 
 from typing import Any
@@ -31,10 +32,14 @@ from shardwell.kernels.cpu.native.tiles import (
     load,
     smaller,
 )
-from shardwell.kernels.cpu.native.unit import FORMAT, HEADER_BYTES, PANEL, STEP_BYTES
+from shardwell.kernels.cpu.native.unit import FORMAT, HEADER_BYTES, PANEL, STEP_BYTES, TARGET
 
-INT4, INT8, FP4, FP8 = (name == FORMAT for name in ("int4", "int8", "fp4", "fp8"))
+INT4, INT8 = FORMAT in ("int4", "w4a8"), FORMAT in ("int8", "w8a8")
+FP4, FP8 = FORMAT == "fp4", FORMAT == "fp8"
 NIBBLES = INT4 or FP4
+
+#: Taken from codes and zero points alike, where the processor wants signed bytes.
+CODE_OFFSET = 128 if FORMAT == "w8a8" and TARGET.byte_dot != "vnni" else 0
 
 
 @primitive

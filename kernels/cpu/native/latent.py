@@ -4,17 +4,20 @@ All heads read the same keys, so here the lanes of a vector are heads. A key's f
 only ever broadcast, and one copy of them serves as both key and value.
 """
 
+from typing import Any
+
 from numba import float32
 
-from shardwell.kernels.cpu.native.define import kernel, native
-from shardwell.kernels.cpu.native.microkernel import accumulate
+from shardwell.kernels.cpu.native.define import inline, kernel, native
 from shardwell.kernels.cpu.native.pointers import Floats, Ints, Stored, copy
 from shardwell.kernels.cpu.native.rows import normalize, rotate
 from shardwell.kernels.cpu.native.tiles import (
     LANES,
     LOG2_E,
     exp2,
+    fma,
     load,
+    load_column,
     load_like,
     maximum,
     splat,
@@ -79,6 +82,17 @@ def _sequence_of(token: int, starts: Ints, count: int) -> int:
     return low
 
 
+@inline
+def _accumulate(
+    total: Any, left: Floats, strides: tuple[int, int], right: Floats, depth: int
+) -> Any:
+    """``total + left @ right``, where ``right`` is ``[depth, LANES]``."""
+    for k in range(depth):
+        column = load_column(total, left + k * strides[1], strides[0])
+        total = fma(column, load(right + k * LANES, LANES), total)
+    return total
+
+
 @kernel
 def attend_latent(
     task: int,
@@ -130,9 +144,7 @@ def attend_latent(
             for i in range(0, width, LANES):
                 store(keys + key * width + i, 0, load(stored + i, LANES), width - i)
         for key in range(0, count, _TILE):
-            scores = accumulate(
-                zero, keys + key * width, (width, 1), queries, LANES, width, keys, 0
-            )
+            scores = _accumulate(zero, keys + key * width, (width, 1), queries, width)
             store(weights + key * LANES, LANES, scores, LANES)
 
         higher = peak
@@ -146,7 +158,7 @@ def attend_latent(
             mass += weight
         for i in range(0, rank, _TILE):
             total = load_like(zero, sums + i * LANES, LANES) * fade
-            total = accumulate(total, keys + i, (1, width), weights, LANES, count, keys, 0)
+            total = _accumulate(total, keys + i, (1, width), weights, count)
             store(sums + i * LANES, LANES, total, LANES)
 
     store(weights, 0, splat(value_scale) / mass, LANES)

@@ -1,87 +1,18 @@
-"""Matmuls of float32 activations with packed matrices."""
+"""Matmuls of activations with packed matrices, cut into tasks."""
 
-from typing import Any
+from importlib import import_module
 
-from shardwell.kernels.cpu.native import quantized
-from shardwell.kernels.cpu.native.define import inline, kernel, native
+from shardwell.kernels.cpu.native.define import kernel
 from shardwell.kernels.cpu.native.formats import panel_bytes
-from shardwell.kernels.cpu.native.microkernel import accumulate, for_each_height, load_run
-from shardwell.kernels.cpu.native.pointers import (
-    Bytes,
-    Floats,
-    Ints,
-    Stored,
-    address,
-    as_bytes,
-    as_stored,
-    prefetch,
-)
+from shardwell.kernels.cpu.native.pointers import Bytes, Floats, Ints, address
 from shardwell.kernels.cpu.native.rows import add, times
-from shardwell.kernels.cpu.native.tiles import fma, store, zeros
-from shardwell.kernels.cpu.native.unit import PANEL, QUANTIZED, TILE_ROWS
+from shardwell.kernels.cpu.native.unit import INTEGER, PANEL, QUANTIZED, TILE_ROWS
 
-_PREFETCH_BYTES = 1024
-_CODED_TILE_ROWS = 4  # a taller tile leaves no registers for dequantising
-
-
-@inline
-def _multiply_tile(
-    total: Any,
-    out: Floats,
-    outputs: int,
-    count: int,
-    x: Floats,
-    columns: int,
-    weights: Any,
-    ahead: Bytes,
-    ahead_step: int,
-) -> None:
-    total = accumulate(total, x, (columns, 1), weights, PANEL, columns, ahead, ahead_step)
-    store(out, outputs, total, count)
-
-
-_multiply_rows = for_each_height(_multiply_tile, PANEL)
-
-
-@native
-def _multiply_panel(
-    out: Floats,
-    outputs: int,
-    count: int,
-    x: Floats,
-    rows: int,
-    columns: int,
-    weights: Any,
-    following: Bytes,
-    size: int,
-) -> None:
-    """All rows by one panel. Fetching the ``following`` panel is spread over the whole of it."""
-    tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-    step = (size - 1) // (tiles * columns) + 1
-    row = 0
-    for tile in range(tiles):
-        height = (rows - row) // (tiles - tile)  # 7 rows are 3 + 4: a short tile wastes cycles
-        ahead = following + tile * columns * step
-        left = x + row * columns
-        target = out + row * outputs
-        _multiply_rows(height, target, outputs, count, left, columns, weights, ahead, step)
-        row += height
-
-
-@native
-def _multiply_row(out: Floats, count: int, x: Floats, columns: int, first: Stored) -> None:
-    """One row by two panels: one has too few independent sums to keep a core busy."""
-    second = first + (columns * PANEL if count > PANEL else 0)
-    total, other = zeros(1, PANEL), zeros(1, PANEL)
-    for k in range(columns):
-        prefetch(as_bytes(first) + _PREFETCH_BYTES)
-        prefetch(as_bytes(second) + _PREFETCH_BYTES)
-        total = fma(load_run(total, first), x[k], total)
-        other = fma(load_run(other, second), x[k], other)
-        first += PANEL
-        second += PANEL
-    store(out, 0, total, count)
-    store(out + PANEL, 0, other, count - PANEL)
+# Each has ``multiply_panels``: rows of ``x`` by the panels that hold the next ``count`` outputs.
+# Its ``panels`` are the first, the size of each, the columns, the group size, and the last address
+# that is worth prefetching.
+_ARITHMETIC = "integer" if INTEGER else "quantized" if QUANTIZED else "dense"
+_multiply_panels = import_module(f"{__package__}.{_ARITHMETIC}").multiply_panels
 
 
 @kernel
@@ -90,6 +21,7 @@ def multiply(
     thread: int,
     out: Floats,
     x: Floats,
+    x_stride: int,
     rows: int,
     matrix: Bytes,
     outputs: int,
@@ -99,17 +31,18 @@ def multiply(
     bias: Floats,
     segments: Ints,
     blocks: int,
-    strips: int,
+    runs: int,
     task_panels: int,
+    threads: int,
     scratch: Floats,
     scratch_stride: int,
 ) -> None:
-    """One block of rows by one strip of panels.
+    """One block of rows by one run of panels.
 
     The blocks are equal, unless ``segments`` gives each one's (first row, rows, matrix in a stack).
     ``output_scales`` and ``bias`` have a row for each matrix, and either may be missing.
     """
-    block, strip = task // strips, task % strips
+    block, run = task // runs, task % runs
     size = panel_bytes(columns, group_size)
     panels = (outputs + PANEL - 1) // PANEL
     which = 0
@@ -122,28 +55,16 @@ def multiply(
         rows = min(tiles * (block + 1) // blocks * TILE_ROWS, rows) - row
     if rows == 0:
         return
-    x += row * columns
+    x += row * x_stride
     out += row * outputs
     scratch += thread * scratch_stride
-
-    first, last = strip * task_panels, min((strip + 1) * task_panels, panels)
-    for index in range(first, last, 2 if rows == 1 else 1):
-        panel, target, count = matrix + index * size, out + index * PANEL, outputs - index * PANEL
-        following = panel + size
-        if not QUANTIZED:
-            weights = as_stored(panel)
-            if rows == 1:
-                _multiply_row(target, count, x, columns, weights)
-            else:
-                _multiply_panel(target, outputs, count, x, rows, columns, weights, following, size)
-        elif rows == 1:
-            quantized.multiply_row(target, count, x, columns, group_size, panel, size)
-        elif rows <= _CODED_TILE_ROWS:
-            quantized.multiply_tile(rows, target, outputs, count, x, columns, group_size, panel)
-        else:
-            quantized.dequantize(scratch, panel, columns, group_size)
-            _multiply_panel(target, outputs, count, x, rows, columns, scratch, following, size)
-    start, stop = first * PANEL, min(last * PANEL, outputs)
+    start, stop = run * task_panels * PANEL, min((run + 1) * task_panels * PANEL, outputs)
+    # A thread works through the tasks that it was dealt in order, and through others' singly.
+    first_dealt, dealt = blocks * runs * thread // threads, blocks * runs * (thread + 1) // threads
+    coming = dealt - task if first_dealt <= task < dealt else 1
+    end = address(matrix) + min((run + coming) * task_panels, panels) * size - 1
+    weights = matrix + run * task_panels * size, size, columns, group_size, end
+    _multiply_panels(out + start, outputs, stop - start, x, rows, weights, scratch)
     for i in range(rows):
         target = out + i * outputs + start
         if address(output_scales):

@@ -1,4 +1,9 @@
-"""The inner loop of every matmul, whether with weights, keys or values."""
+"""The inner loop of every float32 matmul, whether with weights, keys or values.
+
+Its right side is a strip: ``[depth, STRIP]`` floats, widened once for all the tiles of rows. Every
+sum is one chain of multiply-adds in the order of the inputs, so it does not depend on the height
+of its tile or on where the strips are cut.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,18 +11,30 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from shardwell.kernels.cpu.native.define import inline, native, primitive
-from shardwell.kernels.cpu.native.pointers import F32, I32, constant, prefetch, read, shaped, widen
+from shardwell.kernels.cpu.native.define import inline, primitive
+from shardwell.kernels.cpu.native.pointers import (
+    F32,
+    I32,
+    Floats,
+    address,
+    constant,
+    prefetch,
+    read,
+    shaped,
+    widen,
+)
 from shardwell.kernels.cpu.native.tiles import (
     Tile,
     concatenate,
     fma,
     from_rows,
+    load,
     load_column,
-    shuffle,
+    load_like,
+    store,
     zeros,
 )
-from shardwell.kernels.cpu.native.unit import FORMAT, TARGET, TILE_ROWS
+from shardwell.kernels.cpu.native.unit import FORMAT, STRIP, TARGET, TILE_ROWS
 
 
 @primitive
@@ -51,60 +68,58 @@ def place(lane: Any, width: Any) -> Any:
     return types.int64, emit
 
 
-@primitive
-def in_stored_order(row: Any) -> Any:
-    """Undo the order of ``load_run``."""
+def for_each_height(
+    function: Callable[..., None], width: int, tallest: int = TILE_ROWS, shortest: int = 1
+) -> Callable[..., None]:
+    """Turn ``function(zero_tile, *arguments)`` into one of ``(rows, *arguments)``, for up to 8."""
+    # Heights outside the range become copies of its ends, which the compiler drops.
+    h1, h2, h3, h4, h5, h6, h7, h8 = (min(max(rows, shortest), tallest) for rows in range(1, 9))
 
-    def emit(builder: Any, value: Any) -> Any:
-        if not TARGET.pairs(FORMAT, row.width):
-            return value
-        vector = builder.extract_value(value, 0)
-        lanes = [i // 2 + i % 2 * row.width // 2 for i in range(row.width)]
-        return from_rows(builder, [shuffle(builder, vector, vector, lanes)])
+    @inline
+    def dispatch(rows: int, *arguments: Any) -> None:
+        if rows == h8:
+            function(zeros(h8, width), *arguments)
+        elif rows == h7:
+            function(zeros(h7, width), *arguments)
+        elif rows == h6:
+            function(zeros(h6, width), *arguments)
+        elif rows == h5:
+            function(zeros(h5, width), *arguments)
+        elif rows == h4:
+            function(zeros(h4, width), *arguments)
+        elif rows == h3:
+            function(zeros(h3, width), *arguments)
+        elif rows == h2:
+            function(zeros(h2, width), *arguments)
+        else:
+            function(zeros(h1, width), *arguments)
 
-    return row, emit
+    return dispatch
 
 
 @inline
-def accumulate(
-    total: Any,
-    left: Any,
-    left_strides: tuple[int, int],
-    right: Any,
-    right_stride: int,
-    depth: int,
-    ahead: Any,
-    ahead_step: int,
-) -> Any:
-    """``total + left @ right``, prefetching ``ahead_step`` further along ``ahead`` at each step.
+def multiply_strip(
+    total: Any, sums: Any, left: Floats, stride: int, strip: Floats, depth: int, ahead: Any
+) -> None:
+    """A tile of rows times a strip.
 
-    Every element is one chain of multiply-adds in the order of the inputs, so the result does not
-    depend on the height of the tile.
+    ``sums`` is where the sums so far are, if there are any, and their stride; then where to put the
+    new ones, their stride and how many columns to keep. ``ahead`` is two addresses to prefetch
+    from, and how many bytes further for each input.
     """
-    for k in range(depth):
-        prefetch(ahead + k * ahead_step)
-        weights = load_run(total, right + k * right_stride)
-        column = load_column(total, left + k * left_strides[1], left_strides[0])
-        total = fma(column, weights, total)
-    return total
-
-
-def for_each_height(function: Callable[..., None], width: int) -> Callable[..., None]:
-    """Turn ``function(zero_tile, *arguments)`` into one of ``(rows, *arguments)``, for 1 to 6."""
-
-    @native
-    def dispatch(rows: int, *arguments: Any) -> None:
-        if rows == 6 and TILE_ROWS == 6:
-            function(zeros(6, width), *arguments)
-        elif rows == 5:
-            function(zeros(5, width), *arguments)
-        elif rows == 4:
-            function(zeros(4, width), *arguments)
-        elif rows == 3:
-            function(zeros(3, width), *arguments)
-        elif rows == 2:
-            function(zeros(2, width), *arguments)
-        else:
-            function(zeros(1, width), *arguments)
-
-    return dispatch
+    before, before_stride, after, after_stride, count = sums
+    first, second, step = ahead
+    if address(before):
+        total = load_like(total, before, before_stride)
+    for _ in range(depth >> 1):
+        prefetch(first)
+        prefetch(second)
+        total = fma(load_column(total, left, stride), load(strip, STRIP), total)
+        total = fma(load_column(total, left + 1, stride), load(strip + STRIP, STRIP), total)
+        first += 2 * step
+        second += 2 * step
+        left += 2
+        strip += 2 * STRIP
+    if depth & 1:
+        total = fma(load_column(total, left, stride), load(strip, STRIP), total)
+    store(after, after_stride, total, count)

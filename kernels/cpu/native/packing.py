@@ -8,7 +8,15 @@ import math
 from numba import float32
 
 from shardwell.kernels.cpu.native.define import kernel
-from shardwell.kernels.cpu.native.formats import FP4, FP8, INT4, INT8, NIBBLES, panel_bytes
+from shardwell.kernels.cpu.native.formats import (
+    CODE_OFFSET,
+    FP4,
+    FP8,
+    INT4,
+    INT8,
+    NIBBLES,
+    panel_bytes,
+)
 from shardwell.kernels.cpu.native.microkernel import place
 from shardwell.kernels.cpu.native.pointers import (
     Bytes,
@@ -21,7 +29,14 @@ from shardwell.kernels.cpu.native.pointers import (
     as_shorts,
     as_stored,
 )
-from shardwell.kernels.cpu.native.unit import FORMAT, HEADER_BYTES, PANEL, QUANTIZED, STEP_BYTES
+from shardwell.kernels.cpu.native.unit import (
+    FORMAT,
+    HEADER_BYTES,
+    INTEGER,
+    PANEL,
+    QUANTIZED,
+    STEP_BYTES,
+)
 
 _as_bits = as_ints if FORMAT == "float32" else as_shorts
 _SPAN = 256  # inputs transposed at a time, so that what is being written stays in the L1 cache
@@ -81,13 +96,15 @@ def pack_codes(
             if INT4:
                 header[4 * PANEL + lane] = zero_points[index]
             if INT8:
-                as_shorts(header + 4 * PANEL)[lane] = zero_points[index]
+                as_shorts(header + 4 * PANEL)[lane] = zero_points[index] - CODE_OFFSET
             for k in range(group_size):
                 if NIBBLES:
                     shift = lane // STEP_BYTES * 4
                     steps[(k - k % 4) * STEP_BYTES + lane % STEP_BYTES * 4 + k % 4] |= (
                         source[k] << shift
                     )
+                elif INTEGER:
+                    steps[(k - k % 4) * STEP_BYTES + lane * 4 + k % 4] = source[k] - CODE_OFFSET
                 else:
                     steps[k * STEP_BYTES + lane] = source[k]
                 if FP8 and source[k] & 0x7F == 0x7F:  # NaN, which matmuls would read as 480

@@ -1,14 +1,16 @@
 """Typed pointers, with C's indexing and arithmetic. Narrow floats read and write as float32."""
 
 import operator
+import struct
 from typing import Annotated, Any
 
+import llvmlite.binding as llvm
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from shardwell.kernels.cpu.native.define import binary_operator, primitive
+from shardwell.kernels.cpu.native.define import DEFERRED, binary_operator, primitive
 from shardwell.kernels.cpu.native.unit import FORMAT, TARGET, X86
 from shardwell.kernels.shapes import FP8_MAX
 
@@ -68,6 +70,12 @@ def call(builder: Any, name: str, result: Any, *values: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
 
 
+def call_on_target(builder: Any, intrinsic: str, result: Any, *values: Any) -> Any:
+    """``call``, for an intrinsic that this host may lack."""
+    llvm.add_symbol(DEFERRED + intrinsic, 1)
+    return call(builder, DEFERRED + intrinsic, result, *values)
+
+
 def advance(builder: Any, kind: Pointer, pointer: Any, count: Any) -> Any:
     return builder.gep(pointer, [builder.mul(count, I64(kind.itemsize))])
 
@@ -113,36 +121,48 @@ def _widen_half_by_hand(builder: Any, raw: Any) -> Any:
 
 def _round_off(builder: Any, bits: Any, dropped: int) -> Any:
     """Shift right, rounding to the nearest and ties to even."""
-    odd = builder.and_(builder.lshr(bits, I32(dropped)), I32(1))
-    bias = builder.add(odd, I32((1 << dropped - 1) - 1))
-    return builder.lshr(builder.add(bits, bias), I32(dropped))
+    odd = builder.and_(builder.lshr(bits, constant(bits, dropped)), constant(bits, 1))
+    bias = builder.add(odd, constant(bits, (1 << dropped - 1) - 1))
+    return builder.lshr(builder.add(bits, bias), constant(bits, dropped))
 
 
-def _narrow(builder: Any, element: str, value: Any) -> Any:
+def _at_most(builder: Any, bits: Any, limit: int) -> Any:
+    most = constant(bits, limit)
+    return builder.select(builder.icmp_unsigned(">", bits, most), most, bits)
+
+
+def narrow(builder: Any, element: str, value: Any) -> Any:
+    """The stored form of a float32 scalar or vector."""
+    if element == "float32":
+        return value
     if element == "float16" and _CONVERTS_HALVES:
-        return builder.bitcast(builder.fptrunc(value, ir.HalfType()), I16)
+        half = builder.fptrunc(value, shaped(ir.HalfType(), value))
+        return builder.bitcast(half, shaped(I16, value))
+    bits = builder.bitcast(value, shaped(I32, value))
+    size, width = builder.and_(bits, constant(bits, 0x7FFFFFFF)), 8 if element == "e4m3" else 16
+    is_nan = builder.icmp_unsigned(">", size, constant(bits, 0x7F800000))
     if element == "float16":
-        bits = builder.bitcast(builder.fmul(value, F32(2.0**-112)), I32)
-        size = _round_off(builder, builder.and_(bits, I32(0x7FFFFFFF)), 13)
-        size = call(builder, "llvm.umin.i32", I32, size, I32(0x7C00))
-        rounded = builder.or_(size, builder.and_(builder.lshr(bits, I32(16)), I32(0x8000)))
+        small = builder.fmul(builder.bitcast(size, value.type), constant(value, 2.0**-112))
+        size = _at_most(builder, _round_off(builder, builder.bitcast(small, bits.type), 13), 0x7C00)
+    elif element == "e4m3":
+        size = _narrow_to_e4m3(builder, size)
     else:
-        rounded = _round_off(builder, builder.bitcast(value, I32), 16)
-    is_nan = builder.fcmp_unordered("uno", value, value)
-    return builder.select(is_nan, I16(0x7FFF), builder.trunc(rounded, I16))
+        size = _round_off(builder, size, 16)
+    sign = builder.lshr(builder.and_(bits, constant(bits, -1 << 31)), constant(bits, 32 - width))
+    code = builder.select(is_nan, constant(bits, (1 << width - 1) - 1), builder.or_(size, sign))
+    return builder.trunc(code, shaped(ir.IntType(width), value))
 
 
-def _narrow_to_e4m3(builder: Any, value: Any) -> Any:
-    """What is too large becomes the largest number."""
-    size = call(builder, "llvm.fabs.f32", F32, value)
-    size = builder.select(builder.fcmp_ordered(">", size, F32(FP8_MAX)), F32(FP8_MAX), size)
-    normal = builder.sub(_round_off(builder, builder.bitcast(size, I32), 20), I32(120 << 3))
+def _narrow_to_e4m3(builder: Any, bits: Any) -> Any:
+    """Of a positive float32. What is too large becomes the largest number."""
+    bits = _at_most(builder, bits, int.from_bytes(struct.pack(">f", FP8_MAX)))
+    size = builder.bitcast(bits, shaped(F32, bits))
+    normal = builder.sub(_round_off(builder, bits, 20), constant(bits, 120 << 3))
     # Beside 2**14, a float32's last place is e4m3's smallest number.
-    subnormal = builder.bitcast(builder.fadd(size, F32(2.0**14)), I32)
-    code = builder.select(builder.fcmp_ordered("<", size, F32(2.0**-6)), subnormal, normal)
-    sign = builder.and_(builder.lshr(builder.bitcast(value, I32), I32(24)), I32(0x80))
-    code = builder.trunc(builder.or_(code, sign), I8)
-    return builder.select(builder.fcmp_unordered("uno", value, value), I8(0x7F), code)
+    subnormal = builder.bitcast(builder.fadd(size, constant(size, 2.0**14)), bits.type)
+    return builder.select(
+        builder.fcmp_ordered("<", size, constant(size, 2.0**-6)), subnormal, normal
+    )
 
 
 def _offset(kind: Pointer, _count: Any) -> Any:
@@ -170,10 +190,8 @@ def _set(_context: Any, builder: Any, signature: Any, values: Any) -> None:
     kind, (pointer, index, value) = signature.args[0], values
     if kind.value is types.int64:
         value = builder.trunc(value, kind.stored)
-    elif kind.element == "e4m3":
-        value = _narrow_to_e4m3(builder, value)
-    elif kind.itemsize == 2:
-        value = _narrow(builder, kind.element, value)
+    elif kind.value is types.float32:
+        value = narrow(builder, kind.element, value)
     write(builder, advance(builder, kind, pointer, index), value)
 
 
@@ -212,11 +230,11 @@ def copy(target: Any, source: Any, count: Any) -> Any:
     return types.void, emit
 
 
+def emit_prefetch(builder: Any, pointer: Any) -> None:
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+
+
 @primitive
 def prefetch(pointer: Any) -> Any:
     """Start reading a cache line. Any address will do."""
-
-    def emit(builder: Any, pointer: Any) -> None:
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
-
-    return types.void, emit
+    return types.void, emit_prefetch

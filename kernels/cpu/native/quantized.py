@@ -6,6 +6,7 @@ from shardwell.kernels.cpu.native.define import inline, native
 from shardwell.kernels.cpu.native.formats import INT4, load_nibbles, read_header, read_weights
 from shardwell.kernels.cpu.native.microkernel import for_each_height
 from shardwell.kernels.cpu.native.pointers import Bytes, Floats, prefetch
+from shardwell.kernels.cpu.native.strips import by_strips, multiply_tile
 from shardwell.kernels.cpu.native.tiles import (
     LANES,
     fma,
@@ -16,9 +17,10 @@ from shardwell.kernels.cpu.native.tiles import (
     store,
     zeros,
 )
-from shardwell.kernels.cpu.native.unit import HEADER_BYTES, PANEL, STEP_BYTES
+from shardwell.kernels.cpu.native.unit import HEADER_BYTES, PANEL, STEP_BYTES, STRIP
 
 _PREFETCH_BYTES = 2048
+_CODED_TILE_ROWS = 4  # a taller tile leaves no registers for dequantising
 
 
 @inline
@@ -53,7 +55,7 @@ def _multiply_tile(
 
 
 #: One tile of rows by one panel, which is dequantised in registers.
-multiply_tile = for_each_height(_multiply_tile, PANEL)
+_multiply_coded = for_each_height(_multiply_tile, PANEL, _CODED_TILE_ROWS)
 
 
 @native
@@ -125,19 +127,57 @@ def _multiply_int4_row(
     store(out + PANEL, 0, other, count - PANEL)
 
 
-multiply_row = _multiply_int4_row if INT4 else _multiply_row
+_multiply_lone_row = _multiply_int4_row if INT4 else _multiply_row
 
 
 @native
-def dequantize(out: Floats, panel: Bytes, columns: int, group_size: int) -> None:
-    """Write a panel as float32, for several tiles of rows to share."""
-    for _ in range(columns // group_size):
-        header = read_header(panel)
-        panel += HEADER_BYTES
-        for _ in range(group_size // 4):
-            store(out, 0, read_weights(panel, 0, header), PANEL)
-            store(out + PANEL, 0, read_weights(panel, 1, header), PANEL)
-            store(out + 2 * PANEL, 0, read_weights(panel, 2, header), PANEL)
-            store(out + 3 * PANEL, 0, read_weights(panel, 3, header), PANEL)
-            out += 4 * PANEL
-            panel += 4 * STEP_BYTES
+def _dequantize(strip: Floats, panel: Bytes, start: int, depth: int, group_size: int) -> None:
+    """Write ``depth`` inputs of a panel as float32, for several tiles of rows to share."""
+    stop = start + depth
+    for group in range(start // group_size, (stop + group_size - 1) // group_size):
+        header = read_header(panel + group * (HEADER_BYTES + group_size * STEP_BYTES))
+        for k in range(max(start, group * group_size), min(stop, (group + 1) * group_size), 4):
+            steps = panel + (group + 1) * HEADER_BYTES + k * STEP_BYTES
+            store(strip, 0, read_weights(steps, 0, header), PANEL)
+            store(strip + STRIP, 0, read_weights(steps, 1, header), PANEL)
+            store(strip + 2 * STRIP, 0, read_weights(steps, 2, header), PANEL)
+            store(strip + 3 * STRIP, 0, read_weights(steps, 3, header), PANEL)
+            strip += 4 * STRIP
+
+
+@native
+def _dequantize_and_multiply(
+    rows: int,
+    sums: Any,
+    x: Floats,
+    stride: int,
+    strip: Floats,
+    depth: int,
+    ahead: Any,
+    source: Any,
+) -> None:
+    first, second, start, group_size = source
+    _dequantize(strip, first, start, depth, group_size)
+    if STRIP > PANEL:
+        _dequantize(strip + PANEL, second, start, depth, group_size)
+    multiply_tile(rows, sums, x, stride, strip, depth, ahead)
+
+
+_multiply_strips = by_strips(_dequantize_and_multiply)
+
+
+@native
+def multiply_panels(
+    out: Floats, outputs: int, count: int, x: Floats, rows: int, panels: Any, scratch: Floats
+) -> None:
+    first, size, columns, group_size, _ = panels
+    if rows == 1:
+        for at in range(0, count, 2 * PANEL):
+            panel = first + at // PANEL * size
+            _multiply_lone_row(out + at, count - at, x, columns, group_size, panel, size)
+    elif rows <= _CODED_TILE_ROWS:
+        for at in range(0, count, PANEL):
+            panel = first + at // PANEL * size
+            _multiply_coded(rows, out + at, outputs, count - at, x, columns, group_size, panel)
+    else:
+        _multiply_strips(out, outputs, count, x, rows, panels, scratch)

@@ -8,6 +8,7 @@ from shardwell.kernels.cpu.native.define import kernel
 from shardwell.kernels.cpu.native.microkernel import place
 from shardwell.kernels.cpu.native.pointers import Floats, Ints, Stored, address, copy
 from shardwell.kernels.cpu.native.rows import normalize, rescale, rotate, sum_of_squares
+from shardwell.kernels.cpu.native.tiles import LANES, load, store_spaced
 from shardwell.kernels.shapes import BLOCK_SIZE
 
 
@@ -62,8 +63,15 @@ def rope_and_cache(
                 if norm_values:
                     factor /= math.sqrt(sum_of_squares(value, head_dim) / head_dim + eps)
                 of_keys, of_values = float32(1.0 / key_scale), float32(factor)
-                for i in range(head_dim):
-                    page[i * BLOCK_SIZE + place(offset, BLOCK_SIZE)] = key[i] * of_keys
-                    page[(BLOCK_SIZE + offset) * head_dim + i] = value[i] * of_values
+                keys, values = (
+                    page + place(offset, BLOCK_SIZE),
+                    page + (BLOCK_SIZE + offset) * head_dim,
+                )
+                whole = head_dim - head_dim % LANES
+                for i in range(0, whole, LANES):
+                    store_spaced(keys + i * BLOCK_SIZE, BLOCK_SIZE, load(key + i, LANES) * of_keys)
+                    store_spaced(values + i, 1, load(value + i, LANES) * of_values)
+                for i in range(whole, head_dim):
+                    keys[i * BLOCK_SIZE], values[i] = key[i] * of_keys, value[i] * of_values
             elif address(query_scales):
                 rescale(target, target, query_scales[rope_rows[token]], head_dim)

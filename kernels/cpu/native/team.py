@@ -1,8 +1,9 @@
 """Runs a program's kernels one after another, sharing each one's tasks among a team of threads.
 
 Each thread is dealt a range of neighbouring tasks, so that it streams through memory, and then
-takes what is left of the others' ranges. A kernel ends when its tasks are done, not when every
-thread has turned up: one that is asleep or descheduled delays nobody unless it holds a task.
+takes what is left of the others' ranges, from their far ends. A kernel ends when its tasks are
+done, not when every thread has turned up: one that is asleep or descheduled delays nobody unless it
+holds a task.
 """
 
 from typing import Any
@@ -51,11 +52,12 @@ def _work(team: Longs, thread: int) -> None:
         tasks = team + _RANGES + (thread + turn) % threads * LINE
         claim = atomic_load(tasks)
         while claim & _LOW_HALF < claim >> 32:
-            claim = atomic_add(tasks, 1)
+            claim = atomic_add(tasks, -1 << 32 if turn else 1)
             if claim & _LOW_HALF < claim >> 32:
                 # Read only now: the kernel cannot change while one of its tasks is held.
                 record = as_longs(team[_RECORD])
-                _invoke(record[_FUNCTION], record + _ARGUMENTS, claim & _LOW_HALF, thread)
+                task = (claim >> 32) - 1 if turn else claim & _LOW_HALF
+                _invoke(record[_FUNCTION], record + _ARGUMENTS, task, thread)
                 finished += 1
     if finished:
         atomic_add(team + _DONE, finished)

@@ -20,6 +20,7 @@ from shardwell.kernels.cpu.native.pointers import (
     advance,
     call,
     constant,
+    narrow,
     read,
     shaped,
     widen,
@@ -30,6 +31,9 @@ from shardwell.kernels.cpu.native.pointers import (
 LANES = 16
 
 LOG2_E = float(np.log2(np.e))
+
+#: Adding this to a float leaves the nearest integer in its lowest bits.
+ROUNDER = 1.5 * 2**23
 
 
 class Tile(types.Type):  # type: ignore[misc]
@@ -60,6 +64,21 @@ def concatenate(builder: Any, first: Any, second: Any) -> Any:
     return shuffle(builder, first, second, range(2 * first.type.count))
 
 
+def split(builder: Any, row: Any, register: Any) -> list[Any]:
+    """The bits of a row of floats, as vectors of 32-bit integers."""
+    words = builder.bitcast(row, shaped(I32, row))
+    starts = range(0, row.type.count, register.count)
+    return [shuffle(builder, words, words, range(at, at + register.count)) for at in starts]
+
+
+def join(builder: Any, registers: list[Any]) -> Any:
+    """The inverse of ``split``."""
+    while len(registers) > 1:
+        pairs = zip(registers[::2], registers[1::2], strict=True)
+        registers = [concatenate(builder, *pair) for pair in pairs]
+    return builder.bitcast(registers[0], shaped(F32, registers[0]))
+
+
 def broadcast(builder: Any, value: Any, width: int) -> Any:
     vector = builder.insert_element(ir.VectorType(value.type, width)(ir.Undefined), value, I32(0))
     return shuffle(builder, vector, vector, [0] * width)
@@ -72,7 +91,7 @@ def _row(builder: Any, value: Any, index: int, width: int) -> Any:
     return broadcast(builder, builder.fptrunc(value, F32), width)
 
 
-def _elementwise(emit_row: Callable[..., Any], *kinds: Any) -> Any:
+def elementwise(emit_row: Callable[..., Any], *kinds: Any) -> Any:
     result = max((kind for kind in kinds if isinstance(kind, Tile)), key=lambda kind: kind.rows)
 
     def emit(builder: Any, *values: Any) -> Any:
@@ -87,7 +106,7 @@ def _elementwise(emit_row: Callable[..., Any], *kinds: Any) -> Any:
 
 def _define_arithmetic(name: str, emit_row: Callable[..., Any]) -> None:
     for right in (Tile, types.Float):
-        binary_operator(name, Tile, right, lambda a, b: _elementwise(emit_row, a, b))
+        binary_operator(name, Tile, right, lambda a, b: elementwise(emit_row, a, b))
 
 
 _define_arithmetic("add", ir.IRBuilder.fadd)
@@ -111,19 +130,29 @@ def smaller(builder: Any, a: Any, b: Any) -> Any:
 @primitive
 def fma(a: Any, b: Any, c: Any) -> Any:
     """``a * b + c``."""
-    return _elementwise(_fma, a, b, c)
+    return elementwise(_fma, a, b, c)
 
 
 @primitive
 def maximum(a: Any, b: Any) -> Any:
     """``a`` where either is NaN."""
-    return _elementwise(_larger, a, b)
+    return elementwise(_larger, a, b)
 
 
 @primitive
 def minimum(a: Any, b: Any) -> Any:
     """``a`` where either is NaN."""
-    return _elementwise(smaller, a, b)
+    return elementwise(smaller, a, b)
+
+
+@primitive
+def to_floats(sums: Any) -> Any:
+    """The values of a tile whose bits are 32-bit integers."""
+
+    def emit_row(builder: Any, row: Any) -> Any:
+        return builder.sitofp(builder.bitcast(row, shaped(I32, row)), row.type)
+
+    return elementwise(emit_row, sums)
 
 
 # 2**f = 1 + f * p(f) on [-1/2, 1/2], to float32's precision. The form makes 2**0 exactly 1.
@@ -139,7 +168,7 @@ def exp2(x: Any) -> Any:
     def emit_row(builder: Any, x: Any) -> Any:
         x = _larger(builder, x, constant(x, -127.0))
         # Adding this leaves round(x) + 127, a float's exponent field, in the lowest bits.
-        magic = constant(x, 1.5 * 2**23 + 127)
+        magic = constant(x, ROUNDER + 127)
         shifted = builder.fadd(x, magic)
         fraction = builder.fsub(x, builder.fsub(shifted, magic))
         terms = [constant(x, float(term)) for term in (1.0, *_EXP2_SERIES.coef)]
@@ -150,7 +179,7 @@ def exp2(x: Any) -> Any:
         power = builder.bitcast(builder.shl(bits, constant(bits, 23)), x.type)
         return builder.fmul(series, power)
 
-    return _elementwise(emit_row, x)
+    return elementwise(emit_row, x)
 
 
 def _reduction(combine: Callable[..., Any]) -> Any:
@@ -182,8 +211,30 @@ def splat(value: Any) -> Any:
     return Tile(1, LANES), lambda builder, x: from_rows(builder, [_row(builder, x, 0, LANES)])
 
 
+@primitive
+def repeat(value: Any, width: Any) -> Any:
+    """One row of ``width`` copies."""
+    kind = Tile(1, width.literal_value)
+    return kind, lambda builder, x, _width: from_rows(builder, [_row(builder, x, 0, kind.width)])
+
+
+@primitive
+def side_by_side(left: Any, right: Any, width: Any) -> Any:
+    """One row of ``width``: ``left``, and then ``right`` if there is room."""
+    kind = Tile(1, width.literal_value)
+
+    def emit(builder: Any, left: Any, right: Any, _width: Any) -> Any:
+        halves = (builder.extract_value(half, 0) for half in (left, right))
+        return from_rows(builder, [shuffle(builder, *halves, range(kind.width))])
+
+    return kind, emit
+
+
 def _row_addresses(builder: Any, kind: Any, pointer: Any, stride: Any, rows: int) -> list[Any]:
-    return [advance(builder, kind, pointer, builder.mul(stride, I64(i))) for i in range(rows)]
+    # The mask hides that the offsets are multiples of one stride. LLVM would otherwise save
+    # registers by adding them up again in each turn of a loop.
+    offsets = (builder.and_(builder.mul(stride, I64(i)), I64((1 << 48) - 1)) for i in range(rows))
+    return [advance(builder, kind, pointer, offset) for offset in offsets]
 
 
 @primitive
@@ -249,6 +300,32 @@ def load_some(pointer: Any, count: Any, fill: Any) -> Any:
         return from_rows(builder, [row])
 
     return kind, emit
+
+
+@primitive
+def store_spaced(pointer: Any, spacing: Any, row: Any) -> Any:
+    """Write one row in the pointer's own type, with its elements ``spacing`` apart."""
+
+    def emit(builder: Any, target: Any, _spacing: Any, tile: Any) -> None:
+        stored = narrow(builder, pointer.element, builder.extract_value(tile, 0))
+        if spacing.literal_value == 1:
+            return write(builder, target, stored)
+        for lane in range(row.width):
+            at = advance(builder, pointer, target, I64(lane * spacing.literal_value))
+            write(builder, at, builder.extract_element(stored, I32(lane)))
+
+    return types.void, emit
+
+
+@primitive
+def store_low_bits(pointer: Any, row: Any) -> Any:
+    """Write one row, to which ``ROUNDER`` was added, as integers of the pointer's type."""
+
+    def emit(builder: Any, target: Any, tile: Any) -> None:
+        words = builder.bitcast(builder.extract_value(tile, 0), ir.VectorType(I32, row.width))
+        write(builder, target, builder.trunc(words, shaped(pointer.stored, words)))
+
+    return types.void, emit
 
 
 @primitive

@@ -13,7 +13,9 @@ FORMAT: str = _request["format"]
 
 X86 = TARGET.triple.startswith("x86")
 PANEL = TARGET.panel
+STRIP = TARGET.strip
 TILE_ROWS = TARGET.tile_rows
 QUANTIZED = FORMATS[FORMAT].quantized
+INTEGER = FORMATS[FORMAT].integer
 HEADER_BYTES = FORMATS[FORMAT].header_bytes(PANEL)
 STEP_BYTES = PANEL * FORMATS[FORMAT].bits // 8  # one input's weights in a panel

@@ -8,7 +8,8 @@ from numba import types
 from numba.core import cgutils
 
 from shardwell.kernels.cpu.native.define import native, primitive
-from shardwell.kernels.cpu.native.pointers import I32, I64, call
+from shardwell.kernels.cpu.native.pointers import I32, I64, call, call_on_target
+from shardwell.kernels.cpu.native.unit import TARGET, X86
 from shardwell.kernels.cpu.target import LINE_BYTES
 
 #: 64-bit words in a line.
@@ -71,12 +72,23 @@ def now_ns() -> Any:
     return types.int64, emit
 
 
+@primitive
+def _spin_hint() -> Any:
+    def emit(builder: Any) -> None:
+        if X86:
+            call_on_target(builder, "llvm.x86.sse2.pause", ir.VoidType())
+        elif TARGET.triple.startswith(("aarch64", "arm64")):
+            call_on_target(builder, "llvm.aarch64.isb", ir.VoidType(), I32(15))
+
+    return types.void, emit
+
+
 @native
 def linger(since: int) -> bool:
     """Pass a moment awake, unless the wait that began at ``since`` has gone on too long for it."""
     waited = now_ns() - since
     if waited < _SPIN_NS:
-        libc("spin_hint", ())
+        _spin_hint()
     elif waited < _YIELD_NS:
         libc("sched_yield", ())
     return bool(waited < _YIELD_NS)
