@@ -100,3 +100,14 @@ def test_the_start_of_ray_waits_for_no_import_that_can_come_later(module, later)
     program = f"import sys, shardwell.cluster.{module}; print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert (HEAVY | later).isdisjoint(imported)
+
+
+def test_a_gateway_has_transformers_read_its_models_sources_once():
+    program = """
+import sys
+from shardwell.workers.checkpoint.tokenizer.loading import import_without_torch
+sys.addaudithook(lambda event, args: event == "open" and print(args[0]))
+import_without_torch()
+"""
+    opened = subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()
+    assert sum(path.endswith("/modeling_llama.py") for path in opened) <= 1 < len(opened)

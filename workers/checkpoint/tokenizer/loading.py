@@ -1,8 +1,10 @@
 """Loads a folder's tokenizer, the same whichever optional packages are installed."""
 
+import contextlib
 import logging
 import re
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -61,10 +63,32 @@ def import_without_torch() -> None:
     logger.addFilter(unless_about_torch)
     sys.modules["torch"] = None  # type: ignore[assignment]
     try:
-        from transformers import AutoTokenizer  # noqa: F401
+        with _one_scan():
+            from transformers import AutoTokenizer  # noqa: F401
     finally:
         del sys.modules["torch"]
         logger.removeFilter(unless_about_torch)
+
+
+@contextlib.contextmanager
+def _one_scan() -> Iterator[None]:
+    """transformers reads all its models' sources twice as it loads, for 0.4 s each time.
+
+    It caches the result, but asks first by the folder and then by a file in it.
+    """
+    import transformers
+
+    imports = sys.modules.get("transformers.utils.import_utils")
+    name = "create_import_structure_from_path"
+    models = Path(transformers.__file__).parent / "models"
+    if (scan := getattr(imports, name, None)) is None:  # another release: it only takes longer
+        yield
+        return
+    setattr(imports, name, lambda path: scan(models if path == f"{models}/__init__.py" else path))
+    try:
+        yield
+    finally:
+        setattr(imports, name, scan)
 
 
 def converted_format(folder: Path) -> ConvertedFormat | None:
