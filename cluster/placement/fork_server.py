@@ -130,6 +130,8 @@ def obstacle(files: Sequence[str], since: float) -> str | None:
     """Why a fork of this process would differ from a new one that imported these files."""
     if len(os.listdir("/proc/self/task")) > 1:
         return "a library has started a thread, which a fork would lack"
+    if "/libcuda.so" in Path("/proc/self/maps").read_text():
+        return "a library has loaded CUDA's driver, which a fork could not use"
     for file in files:  # a Ray that `deploy` started can outlast an upgrade
         with contextlib.suppress(OSError):
             if os.stat(file).st_ctime < since:

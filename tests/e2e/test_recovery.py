@@ -196,7 +196,8 @@ def test_agents_streams_survive_a_killed_worker(llm, path, fields, last):
         events = [json.loads(event) for event in read_events([response.content])]
         deltas = [event["delta"] for event in events if event["type"].endswith("delta")]
         text = "".join(d if isinstance(d, str) else d.get("text", "") for d in deltas)
-        return text, [event["type"] for event in events if not event["type"].endswith("delta")]
+        # Pings go by the clock, and are no part of the answer.
+        return text, [e["type"] for e in events if not e["type"].endswith(("delta", "ping"))]
 
     text, outline = stream()
     assert len(text) > 30 and outline[-1] == last

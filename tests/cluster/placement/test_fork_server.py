@@ -76,19 +76,23 @@ class TestOnOneRay:
 
 def test_a_server_retires_when_what_it_imported_changes_or_a_thread_runs(tmp_path):
     program = """
-import sys, threading, time
+import mmap, sys, threading, time
 from shardwell.cluster.placement.fork_server import obstacle
 file, since = sys.argv[1], float(sys.argv[2])
 print(obstacle([file], since + 60), obstacle([file], since - 60), sep="\\n")
 print(obstacle([file + "gone"], since + 60))
+with open(sys.argv[3], "r+b") as driver, mmap.mmap(driver.fileno(), 0):
+    print(obstacle([], since))
 threading.Thread(target=time.sleep, args=[60], daemon=True).start()
 print(obstacle([], since))
 """
     (module := tmp_path / "module.py").touch()
     os.utime(module, (0, 0))  # as an installer may
-    command = [sys.executable, "-c", program, module, str(time.time())]
-    unchanged, changed, gone, threaded = subprocess.check_output(command, text=True).splitlines()
-    assert unchanged == "None" and "thread" in threaded
+    (driver := tmp_path / "libcuda.so.1").write_text("a stand-in")
+    command = [sys.executable, "-c", program, module, str(time.time()), driver]
+    output = subprocess.check_output(command, text=True)
+    unchanged, changed, gone, with_cuda, threaded = output.splitlines()
+    assert unchanged == "None" and "CUDA's driver" in with_cuda and "thread" in threaded
     assert changed.endswith("module.py has changed") and gone.endswith("gone has changed")
 
 
