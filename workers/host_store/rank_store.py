@@ -58,17 +58,17 @@ class RankStore:
             return load()
         segment, kernels = self._segments[self._access.weights], self._kernels
         shared = {"kernels": kernels, "group": group_ref}
-        kept: tuple[bool, CausalLM] | None = restore_weights(
-            segment, shared, lambda nbytes: kernels.allocate_pages(1, nbytes)[0], progress
-        )
         # Cards with FP8 tensor cores lay FP8 out in a way that the host's others cannot read.
-        if kept is not None and kept[0] == kernels.rounds_fp8_inputs:
+        packing = "e4m3" if kernels.rounds_fp8_inputs else "words"
+        kept: CausalLM | None = restore_weights(
+            segment, packing, shared, lambda nbytes: kernels.allocate_pages(1, nbytes)[0], progress
+        )
+        if kept is not None:
             log.info("Took the weights from the host store")
-            return kept[1]
-        del kept
+            return kept
         model = load()
         # Now, before any pass has had the chance to write where it should not.
-        save_weights(segment, (kernels.rounds_fp8_inputs, model), shared, kernels.device, progress)
+        save_weights(segment, model, packing, shared, kernels.device, progress)
         return model
 
     def open_cache(self, model: CausalLM) -> list[StoreIndex] | None:

@@ -42,6 +42,7 @@ class _Placed(NamedTuple):
 
 
 class _Manifest(NamedTuple):
+    packing: str
     nbytes: int
     checksums: list[int]
     structure: bytes
@@ -50,11 +51,15 @@ class _Manifest(NamedTuple):
 def save_weights(
     segment: Segment,
     model: object,
+    packing: str,
     shared: Mapping[str, object],
     device: torch.device,
     progress: Progress,
 ) -> None:
-    """``shared`` names what the model refers to but does not own, such as its kernels."""
+    """``shared`` names what the model refers to but does not own, such as its kernels.
+
+    Only a rank that lays its matrices out by the same ``packing`` gets them back.
+    """
     names = {id(each): name for name, each in shared.items()}
     placed: dict[tuple[object, ...], _Placed] = {}
     offsets, contents = [0], list[Tensor]()
@@ -85,7 +90,7 @@ def save_weights(
     try:
         segment.clear()
         checksums = _each_piece(save, offsets[-1], device, "keeping the weights", progress)
-        manifest = pickle.dumps(_Manifest(offsets[-1], checksums, structure.getvalue()))
+        manifest = pickle.dumps(_Manifest(packing, offsets[-1], checksums, structure.getvalue()))
         prefix = _PREFIX.pack(len(manifest), xxh3_64_intdigest(manifest, _VERSION))
         write(segment.headers, 0, prefix + manifest)
     except OSError as error:
@@ -95,12 +100,13 @@ def save_weights(
 
 def restore_weights(
     segment: Segment,
+    packing: str,
     shared: Mapping[str, object],
     allocate: Callable[[int], Tensor],
     progress: Progress,
 ) -> Any:
-    """What was saved, or None if nothing was or it is damaged."""
-    if (manifest := _read_manifest(segment.headers)) is None:
+    """What was saved, or None if nothing was, or it is damaged or packed in another way."""
+    if (manifest := _read_manifest(segment.headers)) is None or manifest.packing != packing:
         return None
     memory, checksums = allocate(manifest.nbytes), manifest.checksums
 
@@ -112,6 +118,11 @@ def restore_weights(
             target.copy_(buffer)
         return whole and xxh3_64_intdigest(data.data) == checksums[start // _PIECE_BYTES]
 
+    if not all(_each_piece(restore, manifest.nbytes, memory.device, "loading", progress)):
+        log.warning("The weights in the host store are damaged, so the checkpoint is read")
+        return None
+
+    # Only now: a class lives until a collection, and would hold the room that a load needs.
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, each: str | _Placed) -> object:
             if isinstance(each, str):
@@ -119,9 +130,6 @@ def restore_weights(
             data = memory[each.offset : each.offset + each.nbytes]
             return data.view(each.dtype).as_strided(each.shape, each.strides)
 
-    if not all(_each_piece(restore, manifest.nbytes, memory.device, "loading", progress)):
-        log.warning("The weights in the host store are damaged, so the checkpoint is read")
-        return None
     return Unpickler(io.BytesIO(manifest.structure)).load()
 
 
