@@ -24,7 +24,9 @@ from shardwell.workers.spec import read_spec
 VOCABULARY = 301
 #: Rounding to 16 bits moves this model's logprobs by up to 0.1, and a wrong kernel by over 1.
 TOLERANCES = {"float32": 0.01, "float16": 0.25, "bfloat16": 0.25}
-TOLERANCES["fp8"] = 0.8  # rounding its activations to FP8 moves them by up to 0.55
+#: Rounding its activations to FP8 moves them by up to 0.55. A truth that rounds them too is no
+#: nearer: 16-bit noise sends some across a tie, and within a layer the two round independently.
+TOLERANCES["fp8"] = 0.8
 
 _GROUP = 32
 _RANK = 8

@@ -1,8 +1,9 @@
 """Checks of matmuls: dense, quantised, LoRA and experts."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +15,8 @@ from shardwell.kernels.shapes import FP8_MAX, UNPACKED_ROWS, Activation, Routing
 from shardwell.kernels.weights import DenseWeight, Fp4Weight, Fp8Weight, IntWeight, Weight
 
 _EXPERT_WEIGHTS = 1 << 25
+_FP8_ONE = 0x38
+_FP8_ROUNDING = 2**-4  # at most, as a share of the number
 
 
 @dataclass(frozen=True)
@@ -97,10 +100,11 @@ def _rows_apart(trial: Trial, outputs: int, columns: int) -> None:
         weight = layout.draw(trial, outputs, columns)
         matrix, plain = trial.kernels.pack(weight), trial.reference.pack(weight)
         x = trial.activations(6, columns)
-        x[0], x[1], x[2], x[4, 5], x[5, -1] = x[0] * 1000, x[1] / 100, 0, torch.nan, torch.inf
+        x[0], x[1] = x[0] * 1000, x[1] / 100
+        x = _exact_inputs(trial, x, weight)
+        x[2], x[4, 5], x[5, -1] = 0, torch.nan, torch.inf
         actual, expected = trial.kernels.linear(x, matrix), trial.reference.linear(x, plain)
-        precision = torch.float8_e4m3fn if _rounds_inputs(trial, weight) else None
-        trial.close(actual[:4], expected[:4], precision)
+        trial.close(actual[:4], expected[:4])
         trial.equal(actual.isfinite(), expected.isfinite())
 
 
@@ -164,16 +168,79 @@ def experts(
         trial.activations(count, n) if biased else None for n in (neurons, hidden)
     )
     rules = activation, (up_bias, down_bias), weigh_inputs
-    # Nothing can make the neurons' outputs exact in FP8.
-    precision = torch.float8_e4m3fn if _rounds_inputs(trial, down[0]) else None
+    copiers = list(_copiers(trial, down[0], count))
     for tokens in rows:
         x, logits = trial.activations(tokens, hidden), trial.activations(tokens, count)
         x = _exact_inputs(trial, x, gate_up[0])
         logits[:, count // 2], logits[:, -1] = -9, 2  # one expert is idle and one is crowded
         ids, weights = trial.reference.route(logits, Routing(top_k))
-        expected = trial.reference.experts(x, ids, weights, plain[0], plain[1], *rules)
         actual = trial.kernels.experts(x, ids, weights, packed[0], packed[1], *rules)
-        trial.close(actual, expected, precision)
+        if copiers:
+            # A neuron near a tie may round either way, so the truth takes the kernel's neurons.
+            rounded = _neurons(trial, x, ids, weights, (packed[0], plain[0]), copiers, rules)
+            y = torch.zeros(ids.numel(), hidden, device=x.device)
+            for expert, matrix in enumerate(plain[1]):
+                (own,) = torch.where(ids.flatten() == expert)
+                y[own] = matrix.apply(rounded[own]) + (
+                    0 if down_bias is None else down_bias[expert]
+                )
+            y = y if weigh_inputs else y * weights.view(-1, 1)
+            expected = y.view(tokens, top_k, hidden).sum(1).to(x.dtype)
+        else:
+            expected = trial.reference.experts(x, ids, weights, plain[0], plain[1], *rules)
+        trial.close(actual, expected)
+
+
+class _Copier(NamedTuple):
+    """In place of every expert's down matrix, it passes on the next ``width`` neurons."""
+
+    width: int
+    packed: Any
+    plain: Any
+
+
+def _copiers(trial: Trial, down: Weight, count: int) -> Iterator[_Copier]:
+    """Enough to read out all the neurons, if ``down`` has them rounded to FP8."""
+    if not (isinstance(down, Fp8Weight) and _rounds_inputs(trial, down)):
+        return
+    hidden, width = down.codes.shape
+    for first in range(0, width, hidden):
+        weight = replace(
+            down, codes=torch.zeros_like(down.codes), scales=torch.ones_like(down.scales)
+        )
+        copied = len(weight.codes.diagonal(first).fill_(_FP8_ONE))
+        plain = trial.reference.pack_experts([weight]) * count
+        yield _Copier(copied, trial.kernels.pack_experts([weight] * count), plain)
+
+
+def _neurons(
+    trial: Trial,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    gate_up: tuple[Any, Any],
+    copiers: Sequence[_Copier],
+    rules: tuple[Activation, tuple[Tensor | None, Tensor | None], bool],
+) -> Tensor:
+    """The kernel's, for each token and choice. Each must be the reference's, rounded to FP8."""
+    (activation, (bias, _), weigh_inputs), (packed, plain) = rules, gate_up
+    rules, top_k = (activation, (bias, None), weigh_inputs), ids.shape[1]
+    weights = weights if weigh_inputs else torch.ones_like(weights)
+    apart = x.repeat_interleave(top_k, 0), ids.view(-1, 1), weights.view(-1, 1)
+    found, truths = [], []
+    for copier in copiers:
+        # The call keeps its shapes, so that it sums and rounds exactly as it did.
+        choices = [
+            trial.kernels.experts(x, ids, weights * alone, packed, copier.packed, *rules)
+            for alone in torch.eye(top_k, device=x.device)
+        ]
+        found.append(torch.stack(choices, 1).flatten(0, 1)[:, : copier.width])
+        truth = trial.reference.experts(*apart, plain, copier.plain, *rules)
+        truths.append(truth[:, : copier.width])
+    actual, truth = torch.cat(found, 1), torch.cat(truths, 1)
+    rounding = truth.abs() * _FP8_ROUNDING
+    trial.close(actual, truth + (actual - truth).clamp(-rounding, rounding))
+    return actual
 
 
 def checks(tiny: bool) -> dict[str, Check]:

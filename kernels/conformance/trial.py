@@ -11,7 +11,6 @@ from shardwell.kernels.reference import ReferenceKernels
 
 #: Allowed error, relative to an element's size plus its row's: a few roundings of each type.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2.4e-2}
-TOLERANCES[torch.float8_e4m3fn] = 0.125  # of a sum whose terms were each rounded once
 
 
 class Trial:

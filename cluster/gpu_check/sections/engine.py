@@ -75,6 +75,8 @@ def cases(rig: Rig) -> Cases:
         return found
     if not rig.tiny:  # a tiny prompt is too short for its state to be saved
         found["states in the host store"] = partial(_stored_states, rig)
+    if rig.multiplies_fp8:  # float32 rounds no activation, so a small fault in loading shows
+        found["FP8 weights in float32"] = partial(_fp8_in_float32, rig)
     return found | {
         "piecewise against eager": partial(_piecewise, rig),
         "int4 with graphs": partial(_quantized, rig, "gptq"),
@@ -96,6 +98,12 @@ def _quantized(rig: Rig, method: Literal["gptq", "fp8"]) -> str:
     model = SampleModel(rig)
     model.quantize(method)
     return _parity(model, fp8=method == "fp8" and rig.multiplies_fp8)
+
+
+def _fp8_in_float32(rig: Rig) -> str:
+    model = SampleModel(rig)
+    model.quantize("fp8")
+    return _parity(model, dtype="float32", enforce_eager=True)
 
 
 def _parity(model: SampleModel, lora: bool = False, fp8: bool = False, **fields: Any) -> str:
