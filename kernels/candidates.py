@@ -6,7 +6,9 @@ Free of torch, since the driver sees their names among the kernels that a group 
 from dataclasses import dataclass
 from typing import Literal
 
-Method = Literal["scaled_mm", "grouped_mm", "cudnn", "pipelined_decode", "dependent_launch"]
+Method = Literal[
+    "scaled_mm", "grouped_mm", "cudnn", "cudnn_context", "pipelined_decode", "dependent_launch"
+]
 
 _ANY = 1 << 30
 #: A shorter prompt spends too little of its time in attention to repay cuDNN's plan and padding.
@@ -37,6 +39,7 @@ CANDIDATES = {
         Candidate("grouped_mm", 513),
         Candidate("grouped_mm", 65, 512),
         Candidate("cudnn", CUDNN_TOKENS),
+        Candidate("cudnn_context", CUDNN_TOKENS),
         Candidate("pipelined_decode"),
         Candidate("dependent_launch"),
     )

@@ -212,6 +212,7 @@ def _tiny_scenes() -> dict[str, Scene]:
     return {
         "decode": Scene(even, [(1, 1), (1, 139), (1, 16)]),
         "prefill": Scene(HeadLayout(3, 1, 16, 3), [(1, 3), (45, 45), (2, 2), (24, 90)]),
+        "long context": Scene(pair, [(3, 21)]),
         "uneven heads": Scene(uneven, [(1, 5), (23, 27)], pairs=5, head_norm=True),
         "window": Scene(HeadLayout(2, 1, 16, 7, 3), [(1, 40), (35, 47)], window=9),
         "freed blocks": Scene(
@@ -267,6 +268,7 @@ def _real_scenes() -> dict[str, Scene]:
         "decode": Scene(llama, [(1, 1), (1, 20_001), (1, 16), (1, 129)]),
         "many decodes": Scene(llama, [(1, 1 + index % 50) for index in range(600)] + [(1, 3000)]),
         "prefill": plain,
+        "long context": Scene(llama, [(1, 9), (2100, 2101), (2200, 2200 + 2 * 4096 + 2048 + 77)]),
         "uneven heads": Scene(HeadLayout(14, 4, 128, 5, 3), mixed, head_norm=True),
         "narrow heads": Scene(HeadLayout(9, 3, 64, 3), mixed),
         "head_dim 96": Scene(HeadLayout(8, 8, 96, 1), mixed, pairs=24, interleaved=True),

@@ -22,6 +22,7 @@ CASES: dict[Method, tuple[str, ...]] = {
     "scaled_mm": tuple(f"linear, fp8 {how}" for how in ("by row", "by group", "by block", "apart")),
     "grouped_mm": ("experts, dense", "experts, GELU"),
     "cudnn": ("attention, prefill",),
+    "cudnn_context": ("attention, long context",),
     "pipelined_decode": ("attention, decode", "attention, fp8 cache", "attention, latent"),
     "dependent_launch": ("linear, int4", "experts, fp8", "attention, decode", "route"),
 }
@@ -52,8 +53,8 @@ class Times(NamedTuple):
 def entrants(shapes: ModelShapes, method: Method) -> dict[str, int]:
     """The method's candidates that this model could use, and the rows at which each is timed."""
     most = shapes.max_tokens
-    if method == "cudnn":
-        most = min(most, shapes.max_length)
+    if method in ("cudnn", "cudnn_context"):
+        most = min(most, shapes.max_length - (method == "cudnn_context"))
     return {
         name: min(_typical_rows(candidate), most)
         for name, candidate in CANDIDATES.items()
@@ -63,7 +64,7 @@ def entrants(shapes: ModelShapes, method: Method) -> dict[str, int]:
 
 def _typical_rows(candidate: Candidate) -> int:
     # cuDNN's prompt is one that it has to pad by the usual share.
-    fixed = {"cudnn": 7500, "pipelined_decode": 32, "dependent_launch": 4}
+    fixed = {"cudnn": 7500, "cudnn_context": 7500, "pipelined_decode": 32, "dependent_launch": 4}
     return fixed.get(candidate.method) or min(candidate.most // 2, 4096)
 
 
@@ -136,9 +137,11 @@ def _parts(shapes: ModelShapes, method: Method) -> list[Callable[[Trial], Work]]
             for each in shapes.experts
             if each.gate_up.layout.kind == "dense" and not (each.biased or each.weigh_inputs)
         ]
-    if method == "cudnn":
+    if method in ("cudnn", "cudnn_context"):
         return [
             partial(_prompt, scene)
+            if method == "cudnn"
+            else partial(_later_chunk, scene, shapes.max_length)
             for scene in shapes.attention
             if scene.heads.head_dim <= 128 and not (scene.fp8 or scene.sinks or scene.soft_cap)
         ]
@@ -197,6 +200,16 @@ def _prompt(scene: Scene, trial: Trial) -> Work:
     def work(rows: int) -> Run:
         length = min(rows, scene.window or rows)
         return _attention(trial, scene, [(length, length)])
+
+    return work
+
+
+def _later_chunk(scene: Scene, max_length: int, trial: Trial) -> Work:
+    """The third of a prompt, if the model and its window allow one so long."""
+
+    def work(rows: int) -> Run:
+        length = min(3 * rows, max_length, scene.window or max_length)
+        return _attention(trial, scene, [(min(rows, max(length - 1, 1)), length)])
 
     return work
 

@@ -12,7 +12,7 @@ from triton.compiler import CompiledKernel
 
 from shardwell.kernels.arguments import AttentionOptions, Batch
 from shardwell.kernels.cache import FP8, KvCache
-from shardwell.kernels.gpu import paged
+from shardwell.kernels.gpu import cudnn, paged
 from shardwell.kernels.gpu.card import Card, ceil_div, power_of_two
 from shardwell.kernels.gpu.fp8 import FP8_SHRINKAGE
 from shardwell.kernels.shapes import BLOCK_SIZE, HeadLayout
@@ -46,12 +46,6 @@ def _count_resident(card: Card, warps: int, kernel: CompiledKernel | None) -> in
     if kernel is None:  # an interpreter compiles nothing
         return MAX_RESIDENT
     return min(card.resident_programs(warps, kernel.n_regs, kernel.metadata.shared), MAX_RESIDENT)
-
-
-def _planned_length(tokens: int) -> int:
-    """cuDNN builds a plan for each length that it meets, so it meets only four in an octave."""
-    step = max(power_of_two(tokens) // 8, 1)
-    return ceil_div(tokens, step) * step
 
 
 def _in_tiles(heads: HeadLayout, rows: int) -> HeadLayout:
@@ -94,11 +88,11 @@ class AttentionLauncher:
         sequence = token = self._batch.num_decodes
         self._split(0, sequence, 1, max(power_of_two(self._served), self._least_rows))
         short = _SHORT_ROWS if self._tensor_cores and self._padded <= 256 else self._least_rows
-        for whole, chunks in groupby(self._batch.chunks, self._suits_flash):
-            sizes = [size for size, _ in chunks]
-            if whole:
+        for by_torch, chunks in groupby(self._batch.chunks, self._suits_flash):
+            sizes, lengths = zip(*chunks, strict=True)
+            if by_torch:
                 for index, size in enumerate(sizes):
-                    self._flash(sequence + index, token + sum(sizes[:index]), size)
+                    self._flash(sequence + index, token + sum(sizes[:index]), size, lengths[index])
             elif max(sizes) * self._served <= short:
                 self._split(sequence, len(sizes), max(sizes), short)
             else:
@@ -138,11 +132,13 @@ class AttentionLauncher:
         return replace(tiles, keys=max(tiles.keys // 2, 16), stages=5)
 
     def _suits_flash(self, chunk: tuple[int, int]) -> bool:
-        """Whether to use FlashAttention. It needs a copy of K and V, so only whole prompts do."""
+        """Whether to use torch's kernels, which need a copy of K and V."""
         tokens, length = chunk
         heads = self._heads
+        first = tokens == length
         return (
-            FLASH_TOKENS <= tokens == length <= self._window
+            (tokens >= FLASH_TOKENS if first else self._card.prefers("cudnn_context", tokens))
+            and length <= self._window
             and heads.num_heads == heads.num_kv_heads * self._served
             and (heads.group_offset == 0 or heads.num_kv_heads == 1)
             and heads.head_dim % 8 == 0
@@ -155,23 +151,25 @@ class AttentionLauncher:
             and self._options.sinks is None
         )
 
-    def _flash(self, sequence: int, token: int, size: int) -> None:
-        table = self._batch.block_tables[:, : ceil_div(size, BLOCK_SIZE)]
+    def _flash(self, sequence: int, token: int, size: int, length: int) -> None:
+        table = self._batch.block_tables[:, : ceil_div(length, BLOCK_SIZE)]
         blocks = table.index_select(0, self._batch.table_rows[sequence : sequence + 1])[0]
-        k = self._cache.keys.index_select(0, blocks).flatten(0, 1)[:size]
-        v = self._cache.values.index_select(0, blocks).flatten(0, 1)[:size]
+        out = self._out[token : token + size]
         q = self._query[token : token + size].view(size, -1, self._heads.head_dim)
+        if size < length:
+            cudnn.attend(out, q, self._cache, blocks, length, self._scale)
+            return
+        k, v = (cudnn.gather(x, blocks, 0, size) for x in (self._cache.keys, self._cache.values))
         backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
         if self._card.prefers("cudnn", size):
             backends = [SDPBackend.CUDNN_ATTENTION]
-            if padding := _planned_length(size) - size:  # of zeros, which no real token sees
-                q, k, v = (F.pad(x, (0, 0, 0, 0, 0, padding)) for x in (q, k, v))
-        q, k, v = (x[None].transpose(1, 2) for x in (q, k, v))
+            q, k, v = map(cudnn.padded, (q, k, v))
+        q, k, v = map(cudnn.by_head, (q, k, v))
         with sdpa_kernel(backends):
             result = F.scaled_dot_product_attention(
                 q, k, v, is_causal=True, scale=self._scale, enable_gqa=True
             )
-        self._out[token : token + size] = result[0, :, :size].transpose(0, 1).flatten(1)
+        out.copy_(result[0, :, :size].transpose(0, 1).flatten(1))
 
     def _arguments(self, first: int, count: int) -> tuple[Tensor | float | None, ...]:
         batch, heads, cache, options = self._batch, self._heads, self._cache, self._options

@@ -14,6 +14,8 @@ __all__ = [
     "ALL_GATHER_INTO_TENSOR",
     "AllgatherOptions",
     "Store",
+    "cudnn_attention",
+    "flash_attention",
     "gloo_options",
     "nccl_options",
     "unowned",
@@ -30,6 +32,23 @@ def unowned(x: torch.Tensor) -> torch.Tensor:
         storage.data_ptr(), x.device, storage.nbytes()
     )
     return x.new_empty(0).set_(alias, x.storage_offset(), x.shape, x.stride())
+
+
+def cudnn_attention(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, scale: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The result and its ``[batch, heads, queries]`` log-sum-exp, which the public call drops."""
+    attend = torch.ops.aten._scaled_dot_product_cudnn_attention
+    result, sums, *_ = attend(q, k, v, None, True, is_causal=causal, scale=scale)
+    return result, sums.reshape(q.shape[:3])
+
+
+def flash_attention(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The same by FlashAttention, where every query sees every key."""
+    result, sums, *_ = torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, scale=scale)
+    return result, sums
 
 
 def gloo_options(device: Any, timeout: timedelta) -> Any:

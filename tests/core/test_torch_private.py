@@ -46,6 +46,15 @@ def test_an_unowned_tensor_shares_an_address_and_no_storage():
     assert alias.untyped_storage() is not x.untyped_storage()
 
 
+def test_attention_still_gives_its_log_sum_exp():
+    q, kv = (torch.empty(1, *n, 16, dtype=torch.half, device="meta") for n in ((4, 5), (2, 7)))
+    for result, sums in (
+        torch_private.cudnn_attention(q, kv, kv, False, 0.5),
+        torch_private.flash_attention(q, kv, kv, 0.5),
+    ):
+        assert (result.shape, sums.shape, sums.dtype) == (q.shape, (1, 4, 5), torch.float32)
+
+
 def test_torch_still_calls_a_store_that_is_written_in_python():
     class Recorder(torch_private.Store):
         def set(self, key, value):

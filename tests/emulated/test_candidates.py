@@ -55,8 +55,24 @@ def test_torchs_kernels_take_our_tensors_and_match_the_reference(call, case, ope
     assert call("check_case", case)[0][operator]
 
 
+@pytest.mark.parametrize("case", ["experts, fp8", "experts, fp8 by row"])
+def test_fp8_experts_meet_the_usual_tolerance_which_a_small_error_does_not(call, case):
+    call("conform_until_off_by", case, 1.08)
+
+
+@pytest.mark.parametrize("weigh_inputs", [False, True])
+def test_so_do_those_with_biases_and_more_neurons_than_features(call, weigh_inputs):
+    call("conform_wide_fp8_experts", weigh_inputs)
+
+
 def test_cudnn_meets_few_lengths_and_its_padding_changes_nothing(call):
     assert call("lengths_that_cudnn_meets", 17, 20, 33) == [20, 20, 40]
+
+
+def test_later_chunks_meet_their_context_in_spans_of_few_lengths(call):
+    planned, rest = call("spans_of_later_chunks", (17, 17 + 85), (2, 2 + 16), (3, 3 + 1))
+    assert planned == [(20, 20), (20, 32), (20, 32), (20, 16), (2, 2), (2, 16), (3, 3)]
+    assert rest == [5, 1]
 
 
 def test_a_contest_replays_both_sides_and_ends_at_wrong_numbers(call):

@@ -15,7 +15,8 @@ pytest.importorskip("triton")
 
 EARLY = ["dependent_launch"]  # only an H100 has it, and tests that agree on it share their binaries
 GROUPED = "grouped_mm, from 513 rows"
-HOPPER_ONLY = {"_quantize", "_sort", "_spread", "_collect"}  # of the cards here
+CONTEXT = "cudnn_context, from 2048 rows"
+HOPPER_ONLY = {"_quantize", "_sort", "_spread", "_collect", "_blend"}  # of the cards here
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +49,7 @@ def test_every_kernel_fits_the_card(call, card, dtype, model, form, expert_form)
     elsewhere = HOPPER_ONLY
     if card == "H100":
         used += call("build", card, dtype, "Qwen3-30B-A3B", "dense", "tall_tiles", [GROUPED])
+        used += call("build", card, dtype, model, form, "long_context", [CONTEXT])
         elsewhere = {"_dequantize"}  # which its FP8 never needs
     assert {kernel.name for kernel in used} == call("launched_kernels") - elsewhere
     assert call("faults", card, dtype, used) == []

@@ -15,7 +15,7 @@ from shardwell.core.isolation import IsolatedError
 from shardwell.kernels.candidates import CANDIDATES
 from shardwell.kernels.conformance.contests import Times, entrants
 from shardwell.kernels.gpu import Card, GpuKernels
-from shardwell.workers.kernel_check import records, tuning
+from shardwell.workers.kernel_check import records, trials, tuning
 from shardwell.workers.kernel_check.records import Outcome
 from shardwell.workers.kernel_check.shapes import model_shapes
 from tests.support.checkpoints import scratch_folder
@@ -35,14 +35,15 @@ def outcomes(monkeypatch, contest, card=H100):
         return {name: Times(rows, 1, seconds) for name, rows in entrants(shapes, method).items()}
 
     shapes = model_shapes(config, config.spec.shards(1)[0])
-    return tuning.time_candidates(SimpleNamespace(call=call), config, shapes, (), lambda *_: None)
+    child = SimpleNamespace(call=call)
+    return tuning.time_candidates(child, config, shapes, None, (), lambda *_: None)
 
 
 def test_a_candidate_wins_only_if_it_works_and_is_clearly_faster(monkeypatch):
     def contest(method):
         if method == "scaled_mm":
             raise IsolatedError("CUDA out of memory.\nAdvice", ("OutOfMemoryError",))
-        return {"cudnn": 0.6, "pipelined_decode": 0.999, "dependent_launch": 1.2}[method]
+        return {"cudnn": 0.6, "pipelined_decode": 0.999}.get(method, 1.2)
 
     found = outcomes(monkeypatch, contest)
     assert [name for name, outcome in found.items() if outcome.won] == ["cudnn, from 2048 rows"]
@@ -52,7 +53,8 @@ def test_a_candidate_wins_only_if_it_works_and_is_clearly_faster(monkeypatch):
 
 def test_only_what_the_card_offers_is_tried(monkeypatch):
     found = outcomes(monkeypatch, lambda method: 0.5, Card(86, 72, 99 * 1024))
-    assert found.keys() == {"cudnn, from 2048 rows", "pipelined_decode"}
+    methods = {CANDIDATES[name].method for name in found}
+    assert methods == {"cudnn", "cudnn_context", "pipelined_decode"}
 
 
 def test_those_that_find_no_time_lose(monkeypatch):
@@ -66,6 +68,18 @@ def test_those_that_find_no_time_lose(monkeypatch):
     found = outcomes(monkeypatch, contest)
     assert {CANDIDATES[name].method for name in found if found[name].won} == {"scaled_mm"}
     assert "no time" in found["dependent_launch"].detail
+
+
+def test_a_candidate_must_work_for_the_draft_too_but_is_timed_for_the_model(monkeypatch):
+    def hold(trial, shapes, method):
+        assert shapes != "a draft that it fails for", "elements differ"
+        return shapes
+
+    monkeypatch.setattr(trials, "_kernels", lambda *_: GpuKernels(torch.bfloat16, "meta", H100))
+    monkeypatch.setattr(trials.contests, "hold", hold)
+    assert trials.contest("the model", "cudnn", "a draft", [], "bfloat16", 1.0) == "the model"
+    with pytest.raises(AssertionError, match="differ"):
+        trials.contest("the model", "cudnn", "a draft that it fails for", [], "bfloat16", 1.0)
 
 
 def test_a_rank_drops_a_winner_that_lost_on_another_and_nobody_is_warned():

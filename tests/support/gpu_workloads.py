@@ -306,6 +306,9 @@ class Workload:
         self.attention(make_batch(3, [(2, 900)]))
         self.attention(make_batch(0, [(200, 900)]))
 
+    def long_context(self):
+        self.attention(make_batch(0, [(4000, 11_000)]))
+
     def one_decode(self):
         self.attention(make_batch(1))
 

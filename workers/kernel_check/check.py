@@ -61,7 +61,9 @@ class KernelCheck:
             start = time.monotonic()
             with IsolatedProcess() as child:
                 failures = self._compare_all(child, progress)
-                outcomes = time_candidates(child, self._config, self._shapes, failures, progress)
+                outcomes = time_candidates(
+                    child, self._config, self._shapes, self._draft_shapes, failures, progress
+                )
             records.write(self._subject, failures, outcomes)
             log.info("Checked the kernels in %.1f s", time.monotonic() - start)
         self.winners = [name for name, outcome in outcomes.items() if outcome.won]

@@ -25,10 +25,17 @@ def run(check: Check, kernel: str | None, dtype: str, utilization: float) -> Non
 
 
 def contest(
-    shapes: ModelShapes, method: Method, failed: list[str], dtype: str, utilization: float
+    shapes: ModelShapes,
+    method: Method,
+    draft: ModelShapes | None,
+    failed: list[str],
+    dtype: str,
+    utilization: float,
 ) -> dict[str, contests.Times]:
     kernels = _kernels(dtype, utilization)
     kernels.fall_back(failed)
+    if draft:  # a winner serves its layers too, so it must not fail at their shapes
+        contests.hold(Trial(kernels, _SLACK), draft, method)
     return contests.hold(Trial(kernels, _SLACK), shapes, method)
 
 

@@ -31,6 +31,7 @@ def time_candidates(
     child: IsolatedProcess,
     config: RunnerConfig,
     shapes: ModelShapes,
+    draft: ModelShapes | None,
     failed_kernels: Collection[str],
     progress: Progress,
 ) -> dict[str, Outcome]:
@@ -46,7 +47,7 @@ def time_candidates(
             outcomes |= dict.fromkeys(names, Outcome(False, "there was no time left to try it"))
             continue
         function = "shardwell.workers.kernel_check.trials:contest"
-        arguments = shapes, method, list(failed_kernels), config.dtype, memory_share(config)
+        arguments = shapes, method, draft, list(failed_kernels), config.dtype, memory_share(config)
         try:
             times: dict[str, Times] = child.call(function, *arguments, timeout_s=TIMEOUT_S)
             outcomes |= {name: Outcome(each.won, str(each)) for name, each in times.items()}

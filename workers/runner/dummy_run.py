@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 from shardwell.core.protocol import DRAFTED, NewRequest, Sampling, Step
+from shardwell.kernels.candidates import CUDNN_TOKENS
 from shardwell.workers.config import RunnerConfig
 
 _ALTERNATIVES = 20
-_SHORT = 256  # beyond this many tokens, attention over earlier context has no new variants
+_SHORT = 256  # beyond this many tokens, our attention over earlier context has no new variants
 _EVERYTHING = Sampling(
     temperature=1.0,
     top_k=50,
@@ -53,6 +54,8 @@ class DummyRun:
                 yield self._demanding(self.decodes(size))
         if budget <= _SHORT:  # the longest chunk may be the only one that attention cuts into tiles
             yield self._prefill(budget, 0)
+        if budget >= CUDNN_TOKENS:
+            yield self._prefill(CUDNN_TOKENS, 0, late=True)
         yield self._busiest()
 
     def largest(self) -> Iterator[Step]:

@@ -133,7 +133,7 @@ def _start(rig: Rig, config: RunnerConfig) -> LocalEngine:
 
     shapes = model_shapes(config, config.spec.shards(1)[0])
     with IsolatedProcess() as child:
-        outcomes = time_candidates(child, config, shapes, (), lambda *_: None)
+        outcomes = time_candidates(child, config, shapes, None, (), lambda *_: None)
     kernels = choose_kernels(config, threads)
     kernels.prefer([name for name, outcome in outcomes.items() if outcome.won])
     return LocalEngine(config, threads=threads, kernels=kernels)

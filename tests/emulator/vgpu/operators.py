@@ -18,7 +18,12 @@ _library = torch.library.Library("aten", "IMPL")
 
 def _flash_attention(query, key, value, dropout=0.0, causal=False, debug=False, *, scale=None):
     attend = torch.nn.functional.scaled_dot_product_attention
-    return (attend(query, key, value, is_causal=causal, scale=scale, enable_gqa=True),)
+    keys = key.float().repeat_interleave(query.shape[1] // key.shape[1], 1)
+    scores = query.float() @ keys.mT * (scale or query.shape[3] ** -0.5)
+    if causal:
+        scores += torch.full(scores.shape[2:], -torch.inf).triu(1)
+    result = attend(query, key, value, is_causal=causal, scale=scale, enable_gqa=True)
+    return result, scores.logsumexp(3)
 
 
 def _scaled_mm(a, b, a_scales, a_recipe, _, b_scales, b_recipe, __, bias, dtype, *rest):
@@ -42,13 +47,15 @@ def _scaled_mm(a, b, a_scales, a_recipe, _, b_scales, b_recipe, __, bias, dtype,
 
 
 def _cudnn_attention(query, key, value, bias, sums, dropout=0.0, causal=False, *_, scale=None):
-    return _flash_attention(query, key, value, dropout, causal, scale=scale)
+    result, sums = _flash_attention(query, key, value, dropout, causal, scale=scale)
+    return result, sums[..., None]
 
 
 def _allocate_for_cudnn(keys, query, key, *_, **__):
     """In place of torch's host code, which would start cuDNN. Its checks come before this."""
-    nothing = query.new_empty(0)
-    return torch.empty_like(query), *[nothing] * 3, query.shape[2], key.shape[2], *[nothing] * 3
+    nothing, sums = query.new_empty(0), query.new_empty(*query.shape[:3], 1, dtype=torch.float32)
+    lengths = query.shape[2], key.shape[2]
+    return torch.empty_like(query), sums, nothing, nothing, *lengths, *[nothing] * 3
 
 
 _CUDNN = "aten::_scaled_dot_product_cudnn_attention"
