@@ -25,7 +25,11 @@ AVX512 = Target("x86_64-unknown-linux-gnu", "icelake-server", "", panel=32, tile
 AVX2 = replace(host_target(), cpu="haswell", features="+avx2,+fma,+f16c", panel=16)
 NEON = Target("aarch64-unknown-linux-gnu", "neoverse-n1", "", panel=16, tile_rows=5)
 
-CASES = {name: check for name, check in cases(tiny=True).items() if not re.search("int8|fp8", name)}
+CASES = {
+    name: check
+    for name, check in cases(tiny=True).items()
+    if not re.search("int8|fp8|many rows", name)
+}
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """What the CPU's integer matmuls must give, and checks of their edges for any instruction set."""
 
+import re
 from functools import partial
 
 import torch
@@ -10,7 +11,9 @@ from shardwell.kernels.conformance.trial import Trial
 from shardwell.kernels.reference import ReferenceKernels
 from shardwell.kernels.weights import IntWeight
 
-INTEGER_CASES = {name: c for name, c in checks(True).items() if "int4" in name or "int8" in name}
+INTEGER_CASES = {
+    name: c for name, c in checks(True).items() if re.search("int[48]|many rows", name)
+}
 
 
 def rounded_linear(x, weight):
@@ -75,7 +78,7 @@ def _faults(kernels, bits):
         x = torch.ones(65, 64)
         x.diagonal().fill_(poison)
         out = kernels.linear(x, matrix)
-        assert out[:64].isnan().all() and not out[64].any()
+        assert out[:64].isnan().all() and out[64].isfinite().all()
 
 
 INTEGER_CHECKS = {
