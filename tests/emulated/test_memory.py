@@ -167,6 +167,8 @@ def test_a_shipped_deployment_with_windows_states_or_a_latent(tmp_path, name):
     path, _ = SHIPPED[name]
     model = model_folder(tmp_path, load_settings(path).model, **CUT[name])
     overrides = {"model": str(model), "load_format": "dummy", "tensor_parallel_size": 2}
+    if name.startswith("qwen3.5"):
+        overrides["speculative_config"] = {"method": "mtp"}
     _, plan, config = fitting(str(path), overrides, CUT_GIB)
     _, env = machine(2, CUT_GIB, dry=True)
     function = "tests.support.gpu_scenes:blocks_and_peaks"

@@ -100,6 +100,11 @@ class PendingStep:
         """Whether ``result`` would return without waiting."""
         return self._done is None or self._done.query()
 
+    def discard(self) -> None:
+        """Wait as ``result`` does, for a step whose outputs mean nothing."""
+        self._outputs = None
+        self.result()
+
     def result(self) -> StepResult:
         """Wait for the device. Raises ``GroupError`` if an abort may have cut the step short."""
         if self._result is None:

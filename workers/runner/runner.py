@@ -357,7 +357,7 @@ class Runner:
         for done, step in enumerate(steps):
             self._progress(stage, done, len(steps))
             self._sampler.admit(step.new_requests[0])
-            self._run(ScheduledBatch(step)).result()
+            self._run(ScheduledBatch(step)).discard()
             self.num_dummy_steps += 1
         self._sampler.admit(self._dummy_run.decodes(1).new_requests[0])
 
