@@ -9,7 +9,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from shardwell.kernels.cpu.native.define import primitive
+from shardwell.kernels.cpu.native.define import inline, primitive
 from shardwell.kernels.cpu.native.formats import INT4
 from shardwell.kernels.cpu.native.pointers import (
     I8,
@@ -27,6 +27,8 @@ from shardwell.kernels.cpu.native.unit import PANEL, STEP_BYTES, TARGET, X86
 
 #: Inputs that ``add_dots`` takes.
 DOT_INPUTS = 16
+# Where a dot product takes several instructions, LLVM would spill those of a longer run.
+_UNROLLED = 4 if TARGET.byte_dot in ("avx2", "neon") else DOT_INPUTS
 
 _SUMS = ir.VectorType(I32, PANEL // 2 if X86 else 4)  # one register
 _PAIRS, _BYTES = ir.VectorType(I16, 2 * _SUMS.count), ir.VectorType(I8, 4 * _SUMS.count)
@@ -77,13 +79,13 @@ def _read_codes(builder: Any, steps: Any, k: int) -> list[Any]:
 
 
 @primitive
-def add_dots(sums: Any, x: Any, stride: Any, steps: Any) -> Any:
-    """Add the products of ``DOT_INPUTS`` inputs to a tile whose bits are taken as integers."""
+def _add_unrolled(sums: Any, x: Any, stride: Any, steps: Any) -> Any:
+    """Add the products of ``_UNROLLED`` inputs to a tile whose bits are taken as integers."""
     count = _SUMS.count
 
     def emit(builder: Any, tile: Any, left: Any, stride: Any, steps: Any) -> Any:
         rows = [split(builder, builder.extract_value(tile, i), _SUMS) for i in range(sums.rows)]
-        for k in range(0, DOT_INPUTS, 4):
+        for k in range(0, _UNROLLED, 4):
             codes = _read_codes(builder, steps, k)
             for i, row in enumerate(rows):
                 at = advance(
@@ -94,3 +96,13 @@ def add_dots(sums: Any, x: Any, stride: Any, steps: Any) -> Any:
         return from_rows(builder, [join(builder, row) for row in rows])
 
     return sums, emit
+
+
+@inline
+def _add_in_a_loop(sums: Any, x: Any, stride: int, steps: Any) -> Any:
+    for k in range(DOT_INPUTS // _UNROLLED):
+        sums = _add_unrolled(sums, x + k, stride, steps + k * _UNROLLED * STEP_BYTES)
+    return sums
+
+
+add_dots = _add_unrolled if _UNROLLED == DOT_INPUTS else _add_in_a_loop
