@@ -3,8 +3,8 @@
     python scripts/benchmarks/quantization.py [--only speed|perplexity] [--threads 2]
 
 The script rounds the blocks to int4 itself, into a temporary GPTQ checkpoint, and to NVFP4.
-Plain rounding is worse than calibration, so those checkpoints serve for memory and speed only.
-Perplexity is measured for the weights that are rounded while loading, and for an FP8 cache.
+Plain rounding is worse than calibration, so their perplexity says nothing of a published model's.
+Integer weights are scored twice: as served, and in float32, which rounds no activations.
 """
 
 import argparse
@@ -93,7 +93,7 @@ def configure(folder: Path, quantization: str | None = None) -> RunnerConfig:
         "bfloat16",
         max_model_len=WINDOW + 1,
         max_num_seqs=1,
-        kv_cache_memory_bytes=2 * WINDOW * spec.kv_bytes_per_token(spec.shards(1)[0], "bfloat16"),
+        kv_cache_memory_bytes=2 * WINDOW * spec.kv_bytes_per_token(spec.shards(1)[0], "float32"),
     )
 
 
@@ -146,6 +146,20 @@ def perplexity(config: RunnerConfig, windows: list[list[int]], threads: int) -> 
     return math.exp(-statistics.fmean(logprobs))
 
 
+def report_perplexity(
+    configs: dict[str, RunnerConfig], windows: list[list[int]], threads: int
+) -> None:
+    print(f"perplexity over {len(windows)} x {WINDOW} tokens")
+    scores = {}
+    for name, config in configs.items():
+        scores[name] = score = perplexity(config, windows, threads)
+        line = f"{name:10}{score:8.3f}{score / scores['bfloat16'] - 1:+8.2%}"
+        if name.startswith("int"):
+            exact = perplexity(replace(config, dtype="float32"), windows, threads)
+            line += f"{score / exact - 1:+8.2%} against {exact:.3f} in float32"
+        print(line, flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -163,19 +177,16 @@ def main() -> None:
     configs = {"bfloat16": configure(folder)}
     configs |= {method: configure(folder, method) for method in ("int8", "fp8")}
 
-    if options.only != "perplexity":
-        with tempfile.TemporaryDirectory() as scratch:
-            packed = {name: write_packed(folder, Path(scratch, name), name) for name in PACKERS}
-            timed = configs | {name: configure(path) for name, path in packed.items()}
-            report_speed(timed, tokens, options.threads, options.rounds)
-    if options.only != "speed":
-        stride = (len(tokens) - WINDOW) // options.windows
-        windows = [tokens[i * stride :][:WINDOW] for i in range(options.windows)]
-        configs["fp8 cache"] = replace(configs["bfloat16"], kv_cache_dtype="fp8")
-        scores = {name: perplexity(c, windows, options.threads) for name, c in configs.items()}
-        print(f"perplexity over {options.windows} x {WINDOW} tokens")
-        for name, score in scores.items():
-            print(f"{name:10}{score:8.3f}{score / scores['bfloat16'] - 1:+8.2%}")
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in PACKERS:
+            configs[name] = configure(write_packed(folder, Path(scratch, name), name))
+        if options.only != "perplexity":
+            report_speed(configs, tokens, options.threads, options.rounds)
+        if options.only != "speed":
+            stride = (len(tokens) - WINDOW) // options.windows
+            windows = [tokens[i * stride :][:WINDOW] for i in range(options.windows)]
+            configs["fp8 cache"] = replace(configs["bfloat16"], kv_cache_dtype="fp8")
+            report_perplexity(configs, windows, options.threads)
 
 
 if __name__ == "__main__":
