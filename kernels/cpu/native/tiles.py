@@ -224,8 +224,8 @@ def side_by_side(left: Any, right: Any, width: Any) -> Any:
     kind = Tile(1, width.literal_value)
 
     def emit(builder: Any, left: Any, right: Any, _width: Any) -> Any:
-        halves = (builder.extract_value(half, 0) for half in (left, right))
-        return from_rows(builder, [shuffle(builder, *halves, range(kind.width))])
+        first, second = (builder.extract_value(half, 0) for half in (left, right))
+        return from_rows(builder, [shuffle(builder, first, second, range(kind.width))])
 
     return kind, emit
 
