@@ -152,7 +152,10 @@ class GraphRunner:
 
     def _run_once(self, forward: ModelForward, batches: Sequence[Batch]) -> Tensor:
         run = partial(forward, batches, self.caches)
-        return self._kernels.run_pass(run) if self._capturable and not self._eager else run()
+        # Deferring a recurrence copies its inputs, which a recorded pass has yet to compute.
+        if self._eager or not self._capturable or any(b.deferred is not None for b in batches):
+            return run()
+        return self._kernels.run_pass(run)
 
     def _piecewise(self, tokens: int) -> tuple[Forward, int]:
         """A pass for any sequences, and the size that it wants its batch padded to."""
