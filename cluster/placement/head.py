@@ -17,6 +17,7 @@ import shutil
 import signal
 import socket
 import sys
+import threading
 import time
 from collections.abc import Callable, Mapping
 from importlib import import_module
@@ -39,6 +40,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _OBJECT_STORE_BYTES = 80 * 2**20  # Ray's minimum; tokens travel inline
 _OWNER_POLL_S = 0.2
 _REQUEST_S = 10
+_REQUEST_BYTES = 1 << 24
 _NO_RUNTIME_ENV = b"Shardwell's embedded Ray has no runtime_env. Call ray.init() before LLM(...)."
 _SERVERS = {"gcs_server": "GCS", "raylet": "raylet"}
 _FAREWELL_S = 3  # for the gateways to send each open stream its error
@@ -78,15 +80,23 @@ def _start_ray(folder: str, agent_port: int) -> str:
     )
 
 
-def _answer(agent: socket.socket) -> None:
+def _accept(agent: socket.socket) -> None:
+    """Any local process can connect, so none may hold up the head, or end it."""
+    with contextlib.suppress(OSError, RuntimeError):  # the latter if no thread can start
+        threading.Thread(target=_answer, args=agent.accept()[:1], daemon=True).start()
+
+
+def _answer(peer: socket.socket) -> None:
     """Grant the ``runtime_env`` that labels a rank, and fail any other.
 
     With no answer at all the raylet would exit.
     """
-    with contextlib.suppress(OSError), agent.accept()[0] as peer, peer.makefile("rb") as request:
+    malformed = ValueError, http.client.HTTPException
+    with contextlib.suppress(OSError, *malformed), peer, peer.makefile("rb") as request:
         peer.settimeout(_REQUEST_S)
-        request.readline()
-        body = request.read(int(http.client.parse_headers(request).get("Content-Length", 0)))
+        request.readline(_REQUEST_BYTES)
+        length = int(http.client.parse_headers(request).get("Content-Length", 0))
+        body = request.read(min(max(length, 0), _REQUEST_BYTES))
         status, reply = b"200 OK", b""  # an empty message of Ray's means success
         if fork_server.RANK_LABEL.encode() not in body:
             status, reply = b"501 Not Implemented", _NO_RUNTIME_ENV
@@ -164,7 +174,7 @@ def main(owner: int, lock: int, folder: str) -> None:
     watchers, fault = Watchers(Path(folder), selector), None
     try:
         agent = socket.create_server(("127.0.0.1", 0))
-        selector.register(agent, selectors.EVENT_READ, lambda: _answer(agent))
+        selector.register(agent, selectors.EVENT_READ, lambda: _accept(agent))
         with answer:
             address = _start_ray(folder, agent.getsockname()[1])
             keeper = FolderKeeper(Path(folder), except_for=lifetime.markers)

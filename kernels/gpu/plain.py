@@ -250,14 +250,16 @@ class PlainKernels:
         out = torch.zeros_like(x, dtype=torch.float32)
         choices, shares = ids.flatten(), weights.flatten()
         counts = choices.bincount(minlength=len(gate_up.values)).tolist()
+        # A few of FP8's weights outweigh the rest, so rounding them again would not average out.
+        dtype = torch.float32 if down.format in (PackedFormat.FP8, PackedFormat.E4M3) else x.dtype
         for expert, chosen in enumerate(torch.split(choices.argsort(), counts)):
             for part in _slices(len(chosen), x.shape[1]):
                 rows, share = chosen[part] // ids.shape[1], shares[chosen[part], None]
-                hidden = _multiply(x[rows], gate_up, expert, x.dtype, biases[0])
+                hidden = _multiply(x[rows], gate_up, expert, dtype, biases[0])
                 hidden = self.act_and_mul(
                     hidden.mul_(share) if weigh_inputs else hidden, activation
                 )
-                y = _multiply(hidden, down, expert, x.dtype, biases[1])
+                y = _multiply(hidden, down, expert, dtype, biases[1])
                 out.index_add_(0, rows, y.float() if weigh_inputs else y * share)
         return out.to(x.dtype)
 

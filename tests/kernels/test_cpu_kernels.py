@@ -233,6 +233,19 @@ def test_decoding_equals_prefilling_to_the_bit(kernels, window):
         assert torch.equal(part, whole[begin:end])
 
 
+def test_scores_under_large_biases_lose_less_than_the_cache_has_lost(kernels):
+    """As in Qwen2's first layer, a few features of each key and query dwarf the others."""
+    heads, length = HeadLayout(1, 1, 128, 1), 200
+    qkv = torch.randn(length, 3 * 128, generator=torch.Generator().manual_seed(0))
+    qkv[:, [3, 70]] += 70
+    qkv[:, [128 + 62, 128 + 127]] += 550
+    actual, cached, exact = (
+        each.attention(*filled_cache(each, heads, length, qkv), span_batch(0, length), heads)
+        for each in (kernels, ReferenceKernels(kernels.dtype), ReferenceKernels(torch.float32))
+    )
+    assert (actual - cached).norm() < (cached - exact).norm() / 2
+
+
 def test_attention_at_the_end_of_a_very_long_context(kernels):
     heads, length = HeadLayout(2, 1, 16, 2), 131_072
     results = []

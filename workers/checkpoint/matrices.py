@@ -133,9 +133,10 @@ def _regroup(piece: Quantized, size: int, slots: int, in_place: bool) -> Weight:
         ranked, columns = piece.groups.sort(stable=True)
         shifts = (needed.cumsum(0) - needed) * size - (counts.cumsum(0) - counts)
         places = torch.arange(len(columns)) + shifts[ranked]
-        order = torch.zeros(slots * size, dtype=torch.int32)
-        order[places] = columns.int()
-        # Padding reads input 0, and has the code that stands for a weight of 0.
+        # Padding has the code that stands for a weight of 0. It repeats the input before it, since
+        # kernels that round a group's inputs go by the largest.
+        latest = torch.searchsorted(places, torch.arange(slots * size), right=True) - 1
+        order = columns[latest].int()
         if zeros is None:
             codes = codes.new_zeros(len(codes), slots * size)
         else:

@@ -65,16 +65,20 @@ class CausalLM:
         homes = zip(self.layer_caches, layout.homes, strict=True)
         return Caches(pages, [at and cache.over(pages[at.tensor], at.lane) for cache, at in homes])
 
-    def forward(self, batches: Sequence[Batch], caches: Caches) -> Tensor:
+    def forward(self, batches: Sequence[Batch], caches: Caches, cache_only: bool = False) -> Tensor:
         """``[tokens, hidden]``, normalised and the same on every rank.
 
-        There is a batch for each cache group, and they differ only in their blocks.
+        There is a batch for each cache group, and they differ only in their blocks. With
+        ``cache_only`` the last layer just fills its cache, and the result is that layer's input.
         """
         residual = self.embedding.embed(batches[0], self.embedding_scale)
         update = None
         for index, layer in enumerate(self.layers, self.first_layer):
             home, cache = self.cache_layout.homes[index], caches.layers[index]
-            update = layer(update, residual, batches[home.group if home else 0], cache)
+            batch = batches[home.group if home else 0]
+            if cache_only and layer is self.layers[-1]:
+                return layer.write_cache(update, residual, batch, cache)
+            update = layer(update, residual, batch, cache)
         return self.final_norm.of_sum(update, residual)
 
     def logits(self, hidden: Tensor, adapters: RowAdapters | None = None) -> Tensor:

@@ -13,8 +13,6 @@ from typing import TYPE_CHECKING
 from shardwell.parallel.plan import Shard
 from shardwell.workers.checkpoint.slices import WeightSlice, text_name
 from shardwell.workers.models.parts import AnyAttention, LayerSpec
-from shardwell.workers.models.parts.attention import AttentionModule
-from shardwell.workers.models.parts.latent_attention import LatentAttentionModule
 from shardwell.workers.models.parts.part import Loader, Projection, Vector
 
 if TYPE_CHECKING:
@@ -121,13 +119,7 @@ class MtpModule:
 
     def write_cache(self, batch: Batch, caches: Caches, hidden: Tensor) -> None:
         """All that later drafts need of these tokens. It spares the attention and the experts."""
-        cache, norm, attention = (
-            caches.layers[self.index],
-            self.layer.before_mixer,
-            self.layer.mixer,
-        )
-        assert cache and norm and isinstance(attention, AttentionModule | LatentAttentionModule)
-        attention.write_cache(norm(self._merged(batch, hidden)), batch, cache)
+        self.layer.write_cache(None, self._merged(batch, hidden), batch, caches.layers[self.index])
 
     def _merged(self, batch: Batch, hidden: Tensor) -> Tensor:
         merged = self.of_token(self.token_norm(self.embedding.embed(batch, 1.0)), batch)

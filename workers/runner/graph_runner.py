@@ -55,6 +55,8 @@ class GraphRunner:
         self.max_rows = min(config.max_num_seqs, budget)
         self._own = _Decodes(model.forward, self._buckets(self.max_rows))
         self._draft = _Decodes(model.forward, {})
+        self._cache_only = partial(model.forward, cache_only=True)  # for chunks inside a prompt
+        self._reads_every_token = bool(config.spec.pooling or config.mtp)
         self._piecewise_buckets: dict[int, int] = {}  # by the tokens of a pass with chunks
         for tokens in () if self._eager else range(2, budget + 1):
             if (size := kernels.piecewise_bucket(tokens)) is None:
@@ -130,7 +132,9 @@ class GraphRunner:
         """The final activations, and where in them each row's tokens stop."""
         if rows.decode_only:
             return self._decode(self._own, rows), rows.stops
-        forward, size = self._piecewise(len(rows.tokens))
+        step = rows.step
+        unread = len(step.unsampled) == rows.count and not (step.targets or self._reads_every_token)
+        forward, size = self._piecewise(len(rows.tokens), self._cache_only if unread else None)
         batches, stops = self.builder.mixed(rows, size)
         return forward(batches)[: len(rows.tokens)], stops
 
@@ -157,11 +161,11 @@ class GraphRunner:
             return run()
         return self._kernels.run_pass(run)
 
-    def _piecewise(self, tokens: int) -> tuple[Forward, int]:
+    def _piecewise(self, tokens: int, eager: ModelForward | None = None) -> tuple[Forward, int]:
         """A pass for any sequences, and the size that it wants its batch padded to."""
         size = self._piecewise_buckets.get(tokens, 0)
         if (replay := self._piecewise_replays.get(size)) is None:
-            return partial(self._run_once, self._own.forward), tokens
+            return partial(self._run_once, eager or self._own.forward), tokens
         self.num_replays += 1
         return replay, size
 

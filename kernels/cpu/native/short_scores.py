@@ -1,7 +1,8 @@
 """Attention's scores from 16-bit integers, which VNNI multiplies twice as fast as floats.
 
 Each query and each key is scaled to a length of 32,767, so that no dot product overflows. A feature
-then errs by at most 2**-16 of its vector's length, far less than a typical one lost to bfloat16.
+then errs by at most 2**-16 of its vector's length, and a dot product by about 1e-5 of the
+product of their lengths.
 """
 
 import math

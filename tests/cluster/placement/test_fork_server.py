@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import select
+import socket
 import subprocess
 import sys
 import time
@@ -11,7 +13,7 @@ import psutil
 import pytest
 import ray
 
-from shardwell.cluster.placement import fork_server
+from shardwell.cluster.placement import fork_server, head
 from shardwell.cluster.placement.connection import lease
 from tests.support.served import until
 
@@ -115,3 +117,21 @@ import_without_torch()
 """
     opened = subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()
     assert sum(path.endswith("/modeling_llama.py") for path in opened) <= 1 < len(opened)
+
+
+def test_a_silent_or_malformed_request_for_a_runtime_env_holds_up_no_other():
+    label = fork_server.RANK_LABEL.encode()
+    with socket.create_server(("127.0.0.1", 0)) as agent, contextlib.ExitStack() as peers:
+
+        def send(request):
+            peer = peers.enter_context(socket.create_connection(agent.getsockname(), 60))
+            peer.sendall(request)
+            head._accept(agent)
+            return peer
+
+        silent = send(b"")
+        for headers in b"Content-Length: x\r\n", b"A: b\r\n" * 101:
+            assert send(b"POST / HTTP/1.1\r\n%s\r\n" % headers).recv(99) == b""
+        asking = send(b"POST / HTTP/1.1\r\nContent-Length: %d\r\n\r\n%s" % (len(label), label))
+        assert asking.recv(99).startswith(b"HTTP/1.1 200")
+        assert not select.select([silent], [], [], 0)[0]

@@ -211,3 +211,6 @@ def test_any_grouping_of_columns_becomes_one_uniform_layout(width, count, ordere
         assert weight.group_size % GROUP_ALIGNMENT == 0
         actual = kernels.linear(x, kernels.pack(weight))
         torch.testing.assert_close(actual, x @ source.dequantize().T, atol=1e-3, rtol=1e-4)
+        if weight.input_order is not None:  # padding brings no other group's input into a group
+            groups = source.groups[weight.input_order.long()].view(-1, weight.group_size)
+            assert (groups == groups[:, :1]).all()

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from shardwell.parallel.plan import Shard
-from shardwell.workers.models.parts.attention import Attention
+from shardwell.workers.models.parts.attention import Attention, AttentionModule
 from shardwell.workers.models.parts.delta_net import GatedDeltaNet
 from shardwell.workers.models.parts.experts import Experts
-from shardwell.workers.models.parts.latent_attention import LatentAttention
+from shardwell.workers.models.parts.latent_attention import LatentAttention, LatentAttentionModule
 from shardwell.workers.models.parts.mamba import Mamba2
 from shardwell.workers.models.parts.mlp import Mlp
 from shardwell.workers.models.parts.mlp_beside_experts import MlpBesideExperts
@@ -108,6 +108,17 @@ class DecoderLayer:
             self.kernels.scaled_add(residual, update, self.scalar, self.scalar)
             return None
         return update
+
+    def write_cache(
+        self, update: Tensor | None, residual: Tensor, batch: Batch, cache: KvCache | None
+    ) -> Tensor:
+        """Only what later tokens need of this layer. Returns its input."""
+        x = self._input(self.before_mixer, update, residual)
+        if cache is not None and isinstance(self.mixer, AttentionModule | LatentAttentionModule):
+            self.mixer.write_cache(x, batch, cache)
+        elif cache is not None and self.mixer is not None:
+            self.mixer(x, batch, cache)
+        return x
 
     def _input(self, norm: NormModule | None, update: Tensor | None, residual: Tensor) -> Tensor:
         if norm is not None:
