@@ -30,7 +30,6 @@ from shardwell.kernels.cpu.target import (
     STRIP_FLOATS,
     Target,
     host_target,
-    rounded_words,
 )
 from shardwell.kernels.interface import Kernels, Output
 from shardwell.kernels.shapes import BLOCK_SIZE, Activation, HeadLayout, Routing, StateLayout
@@ -41,7 +40,7 @@ _MAX_CAPTURED_ROWS = 64  # beyond this, Python's share of a pass is too small to
 
 
 def _dense_library(target: Target, dtype: torch.dtype) -> Library:
-    name = format_name(dtype)
+    name = target.arithmetic(format_name(dtype))
     formatted = units.attention_unit(target, name), units.matrix_unit(target, name)
     return load(*units.common_units(target), *formatted)
 
@@ -65,9 +64,10 @@ def _by_head(tokens: int, heads: int, block_rows: int) -> tuple[Tensor, Tensor, 
 
 
 class CpuKernels(Kernels[PackedMatrix, PackedMatrix]):
-    """Activations are float32, and are rounded to int8 for a matrix of integers unless ``dtype`` is
-    float32. A row's result does not depend on its batch or on the threads, to the last bit, except
-    that a lone row of floats times an int4 matrix rounds differently.
+    """Activations are float32. Unless ``dtype`` is too, they are rounded for a matrix of integers
+    or of bfloat16, where the processor has faster dot products for those. A row's result does not
+    depend on its batch or on the threads, to the last bit, except that a lone row of floats times
+    an int4 matrix rounds differently.
 
     Making one limits torch to a single thread, in the whole process: its OpenMP threads would
     otherwise spin on the cores that these kernels need.
@@ -169,8 +169,8 @@ class CpuKernels(Kernels[PackedMatrix, PackedMatrix]):
             raise ValueError(f"The matrix takes {matrix.columns} inputs, not {columns}.")
         out = self._empty(rows, matrix.outputs)
         shape, (runs, task_panels) = (columns, matrix.group_size), matrix.runs(rows)
-        if matrix.integer:
-            floats, x = x, self._empty(rows, rounded_words(*shape))
+        if words := matrix.rounded_words:
+            floats, x = x, self._empty(rows, words)
             self._launcher.launch(matrix.kernels["round_row"], rows, x, x.shape[1], floats, *shape)
         self._launcher.launch(
             matrix.kernels["multiply"],

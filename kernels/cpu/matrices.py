@@ -9,7 +9,7 @@ from torch import Tensor
 from shardwell.kernels.cpu.launch import KernelLauncher
 from shardwell.kernels.cpu.library import Library, load
 from shardwell.kernels.cpu.memory import Slabs
-from shardwell.kernels.cpu.target import FORMATS, STREAMED_ROWS, Target
+from shardwell.kernels.cpu.target import FORMATS, STREAMED_ROWS, Target, paired_words, rounded_words
 from shardwell.kernels.cpu.units import matrix_unit
 from shardwell.kernels.weights import DenseWeight, Fp4Weight, IntWeight, Weight
 
@@ -26,7 +26,7 @@ class PackedMatrix:
     outputs: int
     columns: int
     group_size: int
-    integer: bool  # whether it takes activations that are rounded to int8
+    format: str
     input_order: Tensor | None  # [matrices, columns] int32
     output_scales: Tensor | None  # [matrices, outputs] float32, of FP4
     kernels: Library  # for its format
@@ -39,6 +39,13 @@ class PackedMatrix:
         return sum(
             x.nbytes for x in (self.data, self.input_order, self.output_scales) if x is not None
         )
+
+    @property
+    def rounded_words(self) -> int:
+        """The length of a row of activations once rounded for it. 0 if it takes them as floats."""
+        if FORMATS[self.format].integer:
+            return rounded_words(self.columns, self.group_size)
+        return paired_words(self.columns) if FORMATS[self.format].paired else 0
 
     def runs(self, rows: int) -> tuple[int, int]:
         """The tasks for one block of rows, and the panels in each."""
@@ -76,7 +83,7 @@ class Packer:
 
         task_panels = 2 * max(1, _TASK_WEIGHTS // (2 * panel * columns))
         # Widening a quantised panel is paid for once a block, so its blocks are taller.
-        fewest_tiles = 16 if FORMATS[name].quantized else 4
+        fewest_tiles = 16 if FORMATS[name].quantized else 8 if FORMATS[name].paired else 4
         tiles = min(max(_BLOCK_BYTES // (4 * columns * tile_rows), fewest_tiles), 32)
         row_scales = [weight.row_scales for weight in weights if isinstance(weight, Fp4Weight)]
         return PackedMatrix(
@@ -84,7 +91,7 @@ class Packer:
             outputs,
             columns,
             group_size,
-            FORMATS[name].integer,
+            name,
             _input_orders(weights, columns),
             torch.stack(row_scales) if row_scales else None,
             kernels,
@@ -94,14 +101,14 @@ class Packer:
         )
 
     def _streamed_rows(self, name: str) -> int:
-        if FORMATS[name].integer:
+        if FORMATS[name].integer or FORMATS[name].paired:
             return _SMALL_BATCH
         return STREAMED_ROWS if self._target.wide and not FORMATS[name].quantized else 0
 
     def _layout(self, weight: Weight) -> tuple[str, int, int, int]:
         if isinstance(weight, DenseWeight):
             outputs, columns = weight.values.shape
-            return format_name(self._dtype), outputs, columns, columns
+            return self._target.arithmetic(format_name(self._dtype)), outputs, columns, columns
         outputs, columns = weight.codes.shape
         if not isinstance(weight, IntWeight):
             name = "fp4" if isinstance(weight, Fp4Weight) else "fp8"

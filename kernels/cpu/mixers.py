@@ -55,7 +55,10 @@ class Mixers:
 
     def _library(self, unit: Callable[[Target, str], Unit], cache: KvCache) -> Library:
         if (key := (unit, cache.dtype)) not in self._libraries:
-            self._libraries[key] = load(unit(self._target, cache_format(cache.dtype)))
+            name = cache_format(cache.dtype)
+            if unit is units.attention_unit:
+                name = self._target.arithmetic(name)
+            self._libraries[key] = load(unit(self._target, name))
         return self._libraries[key]
 
     def rope_and_cache(

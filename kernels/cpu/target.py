@@ -74,6 +74,15 @@ class Target:
             return "vnni"
         return "avx2" if "+avx2" in features and "+avx512f" not in features else None
 
+    @property
+    def bfloat16_dot(self) -> bool:
+        """Whether it multiplies bfloat16 faster than floats. Intel's vector units do not."""
+        return "+avx512bf16" in self.features.split(",") and self.cpu.startswith("znver")
+
+    def arithmetic(self, format: str) -> str:
+        """The format of the kernels that multiply by dense weights or cached values of this one."""
+        return "bfloat16_pairs" if format == "bfloat16" and self.bfloat16_dot else format
+
     def pairs(self, element: str, width: int) -> bool:
         """Whether a run is read as 32-bit pairs, giving its even elements and then its odd ones.
 
@@ -116,11 +125,14 @@ class PanelFormat:
     zero_bytes: int = 0
     scale_bytes: int = 4
     integer: bool = False  # activations are rounded to int8, and multiplied as integers
+    paired: bool = False  # activations are rounded to bfloat16, and two inputs share each word
 
     def header_bytes(self, panel: int) -> int:
         return panel * (self.scale_bytes + self.zero_bytes) if self.quantized else 0
 
     def panel_bytes(self, panel: int, columns: int, group_size: int) -> int:
+        if self.paired:
+            columns += columns % 2
         return columns // group_size * self.header_bytes(panel) + columns * panel * self.bits // 8
 
 
@@ -128,6 +140,7 @@ FORMATS = {
     "float32": PanelFormat(32),
     "bfloat16": PanelFormat(16),
     "float16": PanelFormat(16),
+    "bfloat16_pairs": PanelFormat(16, paired=True),
     "int4": PanelFormat(4, quantized=True, zero_bytes=1),
     "int8": PanelFormat(8, quantized=True, zero_bytes=2),
     "w4a8": PanelFormat(4, quantized=True, zero_bytes=1, integer=True),
@@ -142,6 +155,11 @@ def rounded_words(columns: int, group_size: int) -> int:
     """The 32-bit words of a row of activations, as ``native.integer`` rounds it."""
     span = SPAN // 2 if group_size % SPAN else SPAN
     return columns // group_size + columns // span + columns // 4
+
+
+def paired_words(columns: int) -> int:
+    """The same, for ``native.paired``. An odd number of lines spreads rows over a cache."""
+    return ((columns + 31) // 32 | 1) * 16
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ _TRIES = 4
 @dataclass(frozen=True)
 class Machine:
     bytes_per_s: float
-    flops: float  # in float32
+    flops: float  # in float32, or in bfloat16 where the kernels use that
 
     def limit(self, spec: ModelSpec, work: Workload) -> float:
         """For a dense model with 16-bit weights and KV cache, if nothing else took any time."""
@@ -56,7 +56,7 @@ def measure_machine(threads: int) -> Machine:
     """The best of several tries, since noise only ever lowers a ceiling."""
     target = host_target()
     lanes = target.panel // 2
-    source = _multiply_loop(lanes) + "".join(map(_read_loop, _STREAMS))
+    source = _multiply_loop(lanes, target.bfloat16_dot) + "".join(map(_read_loop, _STREAMS))
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(source), target.machine())
     engine.finalize_object()
     signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)  # releases the GIL
@@ -71,7 +71,7 @@ def measure_machine(threads: int) -> Machine:
         return min(_seconds_together(calls) for _ in range(_TRIES))
 
     read_s = min(best_s(f"read{streams}", words // 16 // streams) for streams in _STREAMS)
-    operations = threads * _ROUNDS * _CHAINS * lanes * 2
+    operations = threads * _ROUNDS * _CHAINS * lanes * (4 if target.bfloat16_dot else 2)
     return Machine(threads * words * 4 / read_s, operations / best_s("multiply", _ROUNDS))
 
 
@@ -96,21 +96,26 @@ def _read_loop(streams: int) -> str:
     return _loop(f"read{streams}", "", loads, "")
 
 
-def _multiply_loop(lanes: int) -> str:
+def _multiply_loop(lanes: int, pairs: bool) -> str:
     """``count`` rounds of fused multiply-adds that touch no memory."""
     vector, chains = f"<{lanes} x float>", range(_CHAINS)
-    fma = f"{vector} @llvm.fma.v{lanes}f32"
+    name = "x86.avx512bf16.dpbf16ps.512" if pairs else f"fma.v{lanes}f32"
+    factor = f"<{2 * lanes} x bfloat>" if pairs else vector
+
+    def call(x: str, total: str) -> str:
+        operands = [f"{factor} {x}", f"{factor} {x}", f"{vector} {total}"]
+        return f"{vector} @llvm.{name}({', '.join(operands[::-1] if pairs else operands)})"
+
     load = f"load volatile {vector}, ptr %data\n"
-    before = f"%x = {load}" + "".join(f"%first{c} = {load}" for c in chains)
+    before = f"%x = load volatile {factor}, ptr %data\n"
+    before += "".join(f"%first{c} = {load}" for c in chains)
     body = "".join(
         f"%sum{c} = phi {vector} [%first{c}, %entry], [%new{c}, %loop]\n" for c in chains
     )
-    body += "".join(
-        f"%new{c} = call {fma}({vector} %x, {vector} %x, {vector} %sum{c})\n" for c in chains
-    )
+    body += "".join(f"%new{c} = call {call('%x', f'%sum{c}')}\n" for c in chains)
     after = "".join(f"store volatile {vector} %new{c}, ptr %data\n" for c in chains)
-    after += f"store volatile {vector} %x, ptr %data"
-    return f"declare {fma}({vector}, {vector}, {vector})" + _loop("multiply", before, body, after)
+    after += f"store volatile {factor} %x, ptr %data"
+    return f"declare {call('', '')}" + _loop("multiply", before, body, after)
 
 
 def _loop(name: str, before: str, body: str, after: str) -> str:

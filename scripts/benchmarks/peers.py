@@ -19,11 +19,14 @@ from harness import Server
 from workloads import WORKLOADS, Workload
 
 from shardwell.cluster.bench.prompts import WORDS, RandomPrompts
+from shardwell.kernels.cpu.target import host_target
 
 LLAMA_CPP, VLLM, OPENVINO = "llama.cpp", "vLLM", "OpenVINO"
 NAMES = (LLAMA_CPP, VLLM, OPENVINO)
+# Without instructions for bfloat16, float32 is by far its fastest type.
+_VLLM_DTYPE = "bfloat16" if "+avx512bf16" in host_target().features.split(",") else "float32"
 CAVEATS = {
-    VLLM: "vLLM is a third party's CPU build, and runs in float32.",
+    VLLM: f"vLLM is a third party's CPU build, and runs in {_VLLM_DTYPE}.",
     OPENVINO: "OpenVINO runs in process, so it pays for no HTTP, and it keeps an 8-bit KV cache.",
 }
 
@@ -151,8 +154,7 @@ def _vllm(options: argparse.Namespace, cpus: Sequence[int]) -> HttpPeer:
         "VLLM_CPU_KVCACHE_SPACE": "2",
         "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, cpus)),
     }
-    # Without 16-bit matrix instructions, float32 is by far its fastest type.
-    command = [options.vllm, "serve", options.model, "--dtype", "float32", *options.vllm_flags]
+    command = [options.vllm, "serve", options.model, "--dtype", _VLLM_DTYPE, *options.vllm_flags]
     return HttpPeer(command, env)
 
 

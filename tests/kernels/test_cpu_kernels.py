@@ -11,18 +11,18 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardwell.kernels.arguments import AttentionOptions, Rope, SamplingRows
+from shardwell.kernels.arguments import AttentionOptions, SamplingRows
 from shardwell.kernels.conformance import cases
 from shardwell.kernels.conformance.attention import Scene, attend
 from shardwell.kernels.conformance.matmul import Layout
 from shardwell.kernels.conformance.trial import Trial
 from shardwell.kernels.cpu import CpuKernels, units
 from shardwell.kernels.cpu.library import load
-from shardwell.kernels.cpu.target import FORMATS, host_target
+from shardwell.kernels.cpu.target import FORMATS, Target, host_target
 from shardwell.kernels.reference import ReferenceKernels
 from shardwell.kernels.shapes import BLOCK_SIZE, HeadLayout, Routing
 from shardwell.kernels.weights import DenseWeight, Fp4Weight, Fp8Weight, IntWeight
-from tests.support.batches import span_batch
+from tests.support.batches import filled_cache, span_batch
 from tests.support.integer_matmul import INTEGER_CASES, INTEGER_CHECKS, conform, rounded_linear
 
 CASES = cases(tiny=True)
@@ -32,12 +32,13 @@ KINDS = ["dense", "int4", "int8", "fp4", "fp8"]
 
 
 def usable(name):
-    return name != "e4m3" and (host_target().byte_dot or not FORMATS[name].integer)
+    has_it = host_target().byte_dot or not FORMATS[name].integer
+    return has_it and name not in ("e4m3", "bfloat16_pairs")
 
 
 @pytest.fixture(scope="module", autouse=True)
 def compiled():
-    """All at once, which on a cold cache uses every core."""
+    """All at once, which on a cold cache uses every core. bfloat16's dots are tested apart."""
     target = host_target()
     load(
         *units.common_units(target),
@@ -47,6 +48,9 @@ def compiled():
         *(units.attention_unit(target, name) for name in (*DTYPES, "e4m3")),
         *(units.latent_unit(target, name) for name in (*DTYPES, "e4m3")),
     )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Target, "bfloat16_dot", False)
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +91,7 @@ def test_linear_of_any_shape(kernels, kind, rows, outputs, columns, group, shuff
     weight = Layout(kind, group, shuffled).draw(trial, outputs, columns)
     x, bias = trial.activations(rows, columns), trial.activations(outputs)
     matrix = kernels.pack(weight)
-    if matrix.integer:
+    if FORMATS[matrix.format].integer:
         expected = rounded_linear(x, weight) + bias
     else:
         expected = trial.reference.linear(x, trial.reference.pack(weight), bias)
@@ -101,7 +105,7 @@ def test_a_row_does_not_depend_on_its_batch(kernels, kind):
     matrix = kernels.pack(Layout(kind, 32).draw(trial, 200, 1056))
     x = trial.activations(300, 1056)
     together = kernels.linear(x, matrix)
-    for rows in range(2 if kind == "int4" and not matrix.integer else 1, 14):
+    for rows in range(2 if matrix.format == "int4" else 1, 14):
         assert torch.equal(kernels.linear(x[40 : 40 + rows], matrix), together[40 : 40 + rows])
 
 
@@ -209,16 +213,6 @@ def test_latent_attention_of_any_layout(count, rank, pairs, spans, fp8):
     sequences = sorted((new, new + past) for new, past in spans)
     scene = Scene(heads, sequences, query_dim=2 * pairs + 5, fp8=fp8)
     attend(Trial(CpuKernels(torch.float32, threads=3)), scene)
-
-
-def filled_cache(kernels, heads, length, qkv=None):
-    """The queries of one sequence, and a cache that holds all of it."""
-    if qkv is None:
-        width = (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim
-        qkv = torch.randn(length, width, generator=torch.Generator().manual_seed(0))
-    still = Rope(torch.ones(length, 1), torch.zeros(length, 1))
-    cache = kernels.allocate_cache(-(-length // BLOCK_SIZE), heads)
-    return kernels.rope_and_cache(qkv, cache, span_batch(0, length), heads, still), cache
 
 
 @pytest.mark.parametrize("window", [0, 700])

@@ -23,6 +23,7 @@ from tests.support.integer_matmul import INTEGER_CHECKS, conform
 PLAIN = replace(host_target(), cpu="generic", features="", panel=32, tile_rows=5)
 AVX512 = Target("x86_64-unknown-linux-gnu", "icelake-server", "", panel=32, tile_rows=6)
 AVX2 = replace(host_target(), cpu="haswell", features="+avx2,+fma,+f16c", panel=16)
+ZEN4 = replace(AVX512, cpu="znver4")
 NEON = Target("aarch64-unknown-linux-gnu", "neoverse-n1", "", panel=16, tile_rows=5)
 
 CASES = {
@@ -89,6 +90,7 @@ def test_blocks_are_copied_where_keys_are_stored_in_pairs(plain, monkeypatch):
 def listings():
     wanted = {
         "avx512": Unit(("matmul",), AVX512, "bfloat16"),
+        "zen4": Unit(("matmul",), ZEN4, "bfloat16_pairs"),
         "neon": Unit(("matmul", "collectives"), NEON, "bfloat16"),
     }
     with ThreadPoolExecutor() as pool:
@@ -98,7 +100,11 @@ def listings():
 
 @pytest.mark.parametrize(
     ("name", "multiply_add", "count", "stack"),
-    [("avx512", r"vfmadd\w+\s.*%zmm", 48, r"\(%rsp\)"), ("neon", r"fmla\s+v\d+\.4s", 40, r"\[sp")],
+    [
+        ("avx512", r"vfmadd\w+\s.*%zmm", 48, r"\(%rsp\)"),
+        ("zen4", r"vdpbf16ps\s.*%zmm", 16, r"\(%rsp\)"),
+        ("neon", r"fmla\s+v\d+\.4s", 40, r"\[sp"),
+    ],
 )
 def test_the_tallest_tile_stays_in_full_width_registers(listings, name, multiply_add, count, stack):
     loops = re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)*?)\t\S+\s+.*\1\n", listings[name], re.MULTILINE)

@@ -2,7 +2,7 @@
 
 import torch
 
-from shardwell.kernels.arguments import Batch
+from shardwell.kernels.arguments import Batch, Rope
 from shardwell.kernels.shapes import BLOCK_SIZE
 
 
@@ -22,3 +22,13 @@ def span_batch(begin, end):
         num_decodes=int(decoding),
         chunks=() if decoding else ((end - begin, end),),
     )
+
+
+def filled_cache(kernels, heads, length, qkv=None):
+    """The queries of one sequence, and a cache that holds all of it."""
+    if qkv is None:
+        width = (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim
+        qkv = torch.randn(length, width, generator=torch.Generator().manual_seed(0))
+    still = Rope(torch.ones(length, 1), torch.zeros(length, 1))
+    cache = kernels.allocate_cache(-(-length // BLOCK_SIZE), heads)
+    return kernels.rope_and_cache(qkv, cache, span_batch(0, length), heads, still), cache

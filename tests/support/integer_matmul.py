@@ -50,7 +50,7 @@ def _any_layout(kernels, bits):
     for group, shuffled in (16, True), (32, False), (48, False), (64, True), (0, False):
         weight = Layout(f"int{bits}", group, shuffled).draw(trial, 70, 192)
         matrix, x = kernels.pack(weight), trial.activations(23, 192)
-        assert matrix.integer
+        assert matrix.format == f"w{bits}a8"
         together = kernels.linear(x, matrix)
         trial.close(together, rounded_linear(x, weight))
         for rows in range(1, 8):

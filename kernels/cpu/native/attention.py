@@ -11,7 +11,8 @@ weighted values, padded to whole strips, then a strip of summed weights, then th
 import math
 from typing import Any
 
-from shardwell.kernels.cpu.native import short_scores
+from shardwell.kernels.cpu.native import paired_values, short_scores
+from shardwell.kernels.cpu.native.bfloat16_dots import round_to_pairs
 from shardwell.kernels.cpu.native.define import inline, kernel, native
 from shardwell.kernels.cpu.native.microkernel import for_each_height, load_run, multiply_strip
 from shardwell.kernels.cpu.native.pointers import (
@@ -41,7 +42,7 @@ from shardwell.kernels.cpu.native.tiles import (
     store,
     zeros,
 )
-from shardwell.kernels.cpu.native.unit import FORMAT, STRIP, TARGET, TILE_ROWS
+from shardwell.kernels.cpu.native.unit import ELEMENT, FORMAT, PAIRED, STRIP, TARGET, TILE_ROWS
 from shardwell.kernels.cpu.target import FORMATS, KEY_CHUNK, KEY_PARTS, SCORE_STRIDE, STRIP_FLOATS
 from shardwell.kernels.shapes import BLOCK_SIZE
 
@@ -54,7 +55,7 @@ _VALUE_DEPTH = min(STRIP_FLOATS // STRIP, KEY_CHUNK) // 64 * 64  # keys in a str
 _RUN_BYTES = BLOCK_SIZE * FORMATS[FORMAT].bits // 8  # one feature of a block
 
 # The cache is rounded more coarsely than these integers only if it is bfloat16.
-_SHORTS = FORMAT == "bfloat16" and TARGET.byte_dot == "vnni"
+_SHORTS = ELEMENT == "bfloat16" and TARGET.byte_dot == "vnni"
 _TILE_RUNS = 1 if _SHORTS else 2  # that a tile of scores has the time to fetch
 
 _mix_rows = for_each_height(multiply_strip, STRIP)
@@ -146,6 +147,33 @@ def _mix(
                     _mix_rows(height, both, left, SCORE_STRIDE, right, high - low, ahead)
 
 
+@native
+def _mix_pairs(
+    sums: Floats, size: int, weights: Floats, strip: Floats, pages: Any, seen: Any, span: Any
+) -> None:
+    """``_mix`` for weights that are rounded to bfloat16, and so take half of their rows."""
+    (lows, highs, rows), (begin, end), head_dim = seen, span, pages[3]
+    weights += begin // KEY_CHUNK * (KEY_CHUNK // 2)
+    for start in range(begin - begin % BLOCK_SIZE, end, 2 * _VALUE_DEPTH):
+        stop = min(start + 2 * _VALUE_DEPTH, end)
+        for feature in range(0, head_dim, STRIP):
+            for key in range(start, stop, BLOCK_SIZE):
+                values = _page(pages, key // BLOCK_SIZE) + BLOCK_SIZE * head_dim + feature
+                target = strip + (key - start) // 2 * STRIP
+                paired_values.pair_block(target, values, head_dim, begin - key, end - key)
+            for row in range(0, rows, TILE_ROWS):
+                height = min(TILE_ROWS, rows - row)
+                low, high = max(lows[row], start), min(highs[row + height - 1], stop)
+                if low < high:
+                    first, count = low // 2, (high + 1) // 2 - low // 2
+                    own, left = sums + row * size + feature, weights + row * SCORE_STRIDE + first
+                    right = strip + (first - start // 2) * STRIP
+                    paired_values.mix_rows(height, own, size, left, right, count)
+
+
+_mix_values = _mix_pairs if PAIRED else _mix
+
+
 @inline
 def _oldest(position: int, window: int, chunked: int) -> int:
     return max(position - position % window if chunked else position + 1 - window, 0)
@@ -197,7 +225,11 @@ def _soften(scores: Floats, sums: Floats, width: int, seen: Any, span: Any, cap:
             total = load(mine + width, STRIP) * shrink
             for i in range(begin, end, STRIP):
                 weights = exp2(load(own + i, STRIP) - largest)
-                store(own + i, 0, weights, STRIP)
+                if PAIRED:
+                    pairs = own + (i + i // KEY_CHUNK * KEY_CHUNK) // 2
+                    store(pairs, 0, round_to_pairs(weights), STRIP // 2)
+                else:
+                    store(own + i, 0, weights, STRIP)
                 total += weights
             store(mine + width, 0, total, STRIP)
 
@@ -233,7 +265,7 @@ def _sweep(
             following = (oldest + 1) * KEY_CHUNK
         _score(by_key, queries, strip, pages, seen, span, following)
         _soften(by_key, sums, width, seen, span, cap)
-        _mix(sums, size, by_key, strip, pages, seen, span)
+        _mix_values(sums, size, by_key, strip, pages, seen, span)
 
 
 @native

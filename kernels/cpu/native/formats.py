@@ -32,7 +32,14 @@ from shardwell.kernels.cpu.native.tiles import (
     load,
     smaller,
 )
-from shardwell.kernels.cpu.native.unit import FORMAT, HEADER_BYTES, PANEL, STEP_BYTES, TARGET
+from shardwell.kernels.cpu.native.unit import (
+    FORMAT,
+    HEADER_BYTES,
+    PAIRED,
+    PANEL,
+    STEP_BYTES,
+    TARGET,
+)
 
 INT4, INT8 = FORMAT in ("int4", "w4a8"), FORMAT in ("int8", "w8a8")
 FP4, FP8 = FORMAT == "fp4", FORMAT == "fp8"
@@ -101,6 +108,8 @@ def _load_e2m1(steps: Any, byte: Any) -> Any:
 
 @inline
 def panel_bytes(columns: int, group_size: int) -> int:
+    if PAIRED:
+        columns += columns % 2
     return columns // group_size * HEADER_BYTES + columns * STEP_BYTES
 
 

@@ -20,7 +20,7 @@ from shardwell.kernels.cpu.native.pointers import (
     as_floats,
     as_shorts,
 )
-from shardwell.kernels.cpu.native.streams import FETCH_BYTES, WINDOW_BYTES, fetch_ahead
+from shardwell.kernels.cpu.native.streams import WINDOW_BYTES, fetch_share
 from shardwell.kernels.cpu.native.tiles import (
     LANES,
     ROUNDER,
@@ -72,16 +72,6 @@ def round_row(
 
 
 @inline
-def _fetch(fetching: tuple[int, int], ahead: tuple[int, int, int]) -> tuple[int, int]:
-    """A span's share of the prefetching. The pair is how far that has come, and how far is due."""
-    (_, step, end), (fetched, due) = ahead, fetching
-    while fetched < due + step:
-        fetch_ahead(fetched, end)
-        fetched += FETCH_BYTES
-    return fetched, due + step
-
-
-@inline
 def _multiply_tile(
     zero: Any,
     out: Floats,
@@ -102,13 +92,13 @@ def _multiply_tile(
         x += 1
         # Two loops, since a test within one would make LLVM copy all the sums.
         for _ in range(halves):
-            fetching = _fetch(fetching, ahead)
+            fetching = fetch_share(fetching, ahead)
             sums = add_dots(zero, x + 1, stride, panel)
             part = fma(to_floats(sums), load_column(zero, x, stride), part)
             panel += DOT_INPUTS * STEP_BYTES
             x += 1 + DOT_INPUTS // 4
         for _ in range(wholes):
-            fetching = _fetch(fetching, ahead)
+            fetching = fetch_share(fetching, ahead)
             sums = add_dots(zero, x + 1, stride, panel)
             sums = add_dots(sums, x + 1 + DOT_INPUTS // 4, stride, panel + DOT_INPUTS * STEP_BYTES)
             part = fma(to_floats(sums), load_column(zero, x, stride), part)

@@ -6,12 +6,15 @@ from shardwell.kernels.cpu.native.define import kernel
 from shardwell.kernels.cpu.native.formats import panel_bytes
 from shardwell.kernels.cpu.native.pointers import Bytes, Floats, Ints, address
 from shardwell.kernels.cpu.native.rows import add, times
-from shardwell.kernels.cpu.native.unit import INTEGER, PANEL, QUANTIZED, TILE_ROWS
+from shardwell.kernels.cpu.native.unit import INTEGER, PAIRED, PANEL, QUANTIZED, TILE_ROWS
 
 # Each has ``multiply_panels``: rows of ``x`` by the panels that hold the next ``count`` outputs.
 # Its ``panels`` are the first, the size of each, the columns, the group size, and the last address
 # that is worth prefetching.
-_ARITHMETIC = "integer" if INTEGER else "quantized" if QUANTIZED else "dense"
+if QUANTIZED:
+    _ARITHMETIC = "integer" if INTEGER else "quantized"
+else:
+    _ARITHMETIC = "paired" if PAIRED else "dense"
 _multiply_panels = import_module(f"{__package__}.{_ARITHMETIC}").multiply_panels
 
 

@@ -34,7 +34,7 @@ from shardwell.kernels.cpu.native.tiles import (
     store,
     zeros,
 )
-from shardwell.kernels.cpu.native.unit import FORMAT, STRIP, TARGET, TILE_ROWS
+from shardwell.kernels.cpu.native.unit import ELEMENT, STRIP, TARGET, TILE_ROWS
 
 
 @primitive
@@ -59,7 +59,7 @@ def place(lane: Any, width: Any) -> Any:
     """Where in a stored run of ``width`` to put what ``load_run`` should return in ``lane``."""
 
     def emit(builder: Any, lane: Any, _width: Any) -> Any:
-        if not TARGET.pairs(FORMAT, width.literal_value):
+        if not TARGET.pairs(ELEMENT, width.literal_value):
             return lane
         half = lane.type(width.literal_value // 2)
         pair = builder.urem(lane, half)

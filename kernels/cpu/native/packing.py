@@ -7,7 +7,7 @@ import math
 
 from numba import float32
 
-from shardwell.kernels.cpu.native.define import kernel
+from shardwell.kernels.cpu.native.define import inline, kernel
 from shardwell.kernels.cpu.native.formats import (
     CODE_OFFSET,
     FP4,
@@ -33,6 +33,7 @@ from shardwell.kernels.cpu.native.unit import (
     FORMAT,
     HEADER_BYTES,
     INTEGER,
+    PAIRED,
     PANEL,
     QUANTIZED,
     STEP_BYTES,
@@ -42,16 +43,22 @@ _as_bits = as_ints if FORMAT == "float32" else as_shorts
 _SPAN = 256  # inputs transposed at a time, so that what is being written stays in the L1 cache
 
 
+@inline
+def _position(lane: int, k: int) -> int:
+    """Of a dense panel's weight for one output and input."""
+    return (k & -2) * PANEL + 2 * lane + (k & 1) if PAIRED else k * PANEL + place(lane, PANEL)
+
+
 def pack(
     panel: int, thread: int, packed: Bytes, values: Stored, stride: int, outputs: int, columns: int
 ) -> None:
-    target = _as_bits(packed) + panel * columns * PANEL
+    target = _as_bits(packed + panel * panel_bytes(columns, columns))
     for start in range(0, columns, _SPAN):
         for lane in range(min(PANEL, outputs - panel * PANEL)):
             source = _as_bits(values) + (panel * PANEL + lane) * stride + start
-            column = target + start * PANEL + place(lane, PANEL)
+            column = target + start * PANEL
             for k in range(min(_SPAN, columns - start)):
-                column[k * PANEL] = source[k]
+                column[_position(lane, k)] = source[k]
 
 
 def embed(
@@ -66,9 +73,10 @@ def embed(
     scale: float,
 ) -> None:
     index = token_ids[row] - first_id
-    source = as_stored(table) + index // PANEL * columns * PANEL + place(index % PANEL, PANEL)
+    source, lane = as_stored(table + index // PANEL * panel_bytes(columns, columns)), index % PANEL
+    held = 0 <= index < count
     for k in range(columns):
-        out[row * columns + k] = source[k * PANEL] * float32(scale) if 0 <= index < count else 0.0
+        out[row * columns + k] = source[_position(lane, k)] * float32(scale) if held else 0.0
 
 
 def pack_codes(

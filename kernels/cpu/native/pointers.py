@@ -11,7 +11,7 @@ from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from shardwell.kernels.cpu.native.define import DEFERRED, binary_operator, primitive
-from shardwell.kernels.cpu.native.unit import FORMAT, TARGET, X86
+from shardwell.kernels.cpu.native.unit import ELEMENT, TARGET, X86
 from shardwell.kernels.shapes import FP8_MAX
 
 Bytes = Annotated[Any, "uint8"]
@@ -19,7 +19,7 @@ Shorts = Annotated[Any, "int16"]
 Ints = Annotated[Any, "int32"]
 Longs = Annotated[Any, "int64"]
 Floats = Annotated[Any, "float32"]
-Stored = Annotated[Any, FORMAT]  # dense weights, or the KV cache
+Stored = Annotated[Any, ELEMENT]
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
@@ -213,7 +213,7 @@ def _caster(element: str) -> Any:
 
 as_bytes, as_shorts, as_ints, as_longs = map(_caster, ("uint8", "int16", "int32", "int64"))
 as_e4m3, as_floats, as_doubles = map(_caster, ("e4m3", "float32", "float64"))
-as_stored = _caster(FORMAT if FORMAT in _ELEMENTS else "uint8")
+as_stored = _caster(ELEMENT if ELEMENT in _ELEMENTS else "uint8")
 
 
 @primitive

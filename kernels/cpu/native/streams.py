@@ -35,3 +35,13 @@ def fetch_ahead(position: int, end: int) -> None:
     window = (position | WINDOW_BYTES - 1) + 1
     if window < end:
         _fetch_lines(as_bytes(window + (position & WINDOW_BYTES - FETCH_BYTES) // _PAGES))
+
+
+@inline
+def fetch_share(fetching: tuple[int, int], ahead: tuple[int, int, int]) -> tuple[int, int]:
+    """One turn's share of the prefetching. The pair is how far that has come and how far is due."""
+    (_, step, end), (fetched, due) = ahead, fetching
+    while fetched < due + step:
+        fetch_ahead(fetched, end)
+        fetched += FETCH_BYTES
+    return fetched, due + step

@@ -17,5 +17,7 @@ STRIP = TARGET.strip
 TILE_ROWS = TARGET.tile_rows
 QUANTIZED = FORMATS[FORMAT].quantized
 INTEGER = FORMATS[FORMAT].integer
+PAIRED = FORMATS[FORMAT].paired
+ELEMENT = "bfloat16" if PAIRED else FORMAT  # of dense weights, or of the KV cache
 HEADER_BYTES = FORMATS[FORMAT].header_bytes(PANEL)
 STEP_BYTES = PANEL * FORMATS[FORMAT].bits // 8  # one input's weights in a panel
