@@ -68,7 +68,7 @@ def main() -> None:
                             note(f"{name}, {bits} bits: {work.title}: {speed:,.1f}")
 
     machine = Machine(max(m.bytes_per_s for m in machines), max(m.flops for m in machines))
-    # The limit is of float32 arithmetic, which does not bound integer dot products.
+    # The limit is of floating-point arithmetic, which does not bound integer dot products.
     limits = {16: {work: machine.limit(spec, work) for work in works}, 8: {}}
     report(options, machine, samples, limits)
 

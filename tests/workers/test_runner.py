@@ -121,6 +121,16 @@ def test_two_steps_in_flight_pass_the_token_on_the_device(runner):
     assert second.result() == runner.launch(Step(1, [0], [3], [1], [token])).result()
 
 
+def test_a_chunk_that_draws_nothing_only_fills_the_last_layers_cache(runner, kernels, monkeypatch):
+    whole = runner.launch(FIRST).result().tokens
+    calls, attention = [], kernels.attention
+    monkeypatch.setattr(kernels, "attention", lambda *args: calls.append(1) or attention(*args))
+    inner = Step(1, [1], [0], [2], [5, 6], admit(1), [(1, 0, [2])], unsampled=[0])
+    runner.launch(inner).result()
+    assert len(calls) == runner._config.spec.num_layers - 1
+    assert runner.launch(Step(2, [1], [2], [1], [7])).result().tokens == whole
+
+
 def test_a_step_may_only_release(runner):
     runner.launch(FIRST)
     assert runner.launch(Step(1, [], [], [], [], released=[0])).result().id == 1

@@ -11,16 +11,15 @@ from numba import float32
 from shardwell.kernels.cpu.native.byte_dots import DOT_INPUTS, add_dots
 from shardwell.kernels.cpu.native.define import inline, kernel, native
 from shardwell.kernels.cpu.native.formats import INT4
-from shardwell.kernels.cpu.native.microkernel import for_each_height
+from shardwell.kernels.cpu.native.panel_tiles import by_tiles
 from shardwell.kernels.cpu.native.pointers import (
     Bytes,
     Floats,
-    address,
     as_bytes,
     as_floats,
     as_shorts,
 )
-from shardwell.kernels.cpu.native.streams import WINDOW_BYTES, fetch_share
+from shardwell.kernels.cpu.native.streams import fetch_share
 from shardwell.kernels.cpu.native.tiles import (
     LANES,
     ROUNDER,
@@ -82,7 +81,7 @@ def _multiply_tile(
     panel: Bytes,
     ahead: Any,
 ) -> None:
-    stride, groups, halves, wholes = shape
+    stride, _, groups, halves, wholes = shape
     fetching = ahead[0], ahead[0]
     total = zero
     for _ in range(groups):
@@ -109,28 +108,15 @@ def _multiply_tile(
 
 
 _as_points = as_bytes if INT4 else as_shorts
-_multiply_rows = for_each_height(_multiply_tile, PANEL, _TILE_ROWS)
+_multiply_tiles = by_tiles(_multiply_tile, _TILE_ROWS)
 
 
 @native
 def multiply_panels(
     out: Floats, outputs: int, count: int, x: Floats, rows: int, panels: Any, scratch: Floats
 ) -> None:
-    panel, size, columns, group_size, end = panels
+    columns, group_size = panels[2:4]
     stride, groups = _rounded_words(columns, group_size), columns // group_size
     halves, wholes = (2 * group_size // SPAN, 0) if group_size % SPAN else (0, group_size // SPAN)
-    spans = halves + wholes
-    tiles = (rows + _TILE_ROWS - 1) // _TILE_ROWS
-    short, taller = rows // tiles, rows % tiles
-    # A lone tile fetches just ahead of itself. Several share the fetching of the next panel.
-    step = (size - 1) // (tiles * groups * spans) + 1
-    lead = max(size - WINDOW_BYTES // 2, 0) if tiles > 1 else 0
-    for at in range(0, count, PANEL):
-        row, shape = 0, (stride, groups, halves, wholes)
-        for tile in range(tiles):
-            height, target = short + (tile < taller), out + row * outputs + at
-            ahead = address(panel) + lead + tile * groups * spans * step, step, end
-            left = x + row * stride
-            _multiply_rows(height, target, outputs, count - at, left, shape, panel, ahead)
-            row += height
-        panel += size
+    shape = stride, groups * (halves + wholes), groups, halves, wholes
+    _multiply_tiles(out, outputs, count, x, rows, panels, shape)

@@ -8,9 +8,9 @@ from typing import Any
 
 from shardwell.kernels.cpu.native.bfloat16_dots import add_pair_dots, round_to_pairs
 from shardwell.kernels.cpu.native.define import inline, kernel, native
-from shardwell.kernels.cpu.native.microkernel import for_each_height
-from shardwell.kernels.cpu.native.pointers import Bytes, Floats, address, as_floats
-from shardwell.kernels.cpu.native.streams import FETCH_BYTES, WINDOW_BYTES, fetch_share
+from shardwell.kernels.cpu.native.panel_tiles import by_tiles
+from shardwell.kernels.cpu.native.pointers import Bytes, Floats, as_floats
+from shardwell.kernels.cpu.native.streams import FETCH_BYTES, fetch_share
 from shardwell.kernels.cpu.native.tiles import (
     LANES,
     load,
@@ -49,7 +49,7 @@ def _multiply_tile(
     panel: Bytes,
     ahead: Any,
 ) -> None:
-    (stride, pairs), weights = shape, as_floats(panel)
+    (stride, _, pairs), weights = shape, as_floats(panel)
     fetching = ahead[0], ahead[0]
     for start in range(0, pairs, _RUN):
         fetching = fetch_share(fetching, ahead)
@@ -59,26 +59,13 @@ def _multiply_tile(
     store(out, outputs, total, count)
 
 
-_multiply_rows = for_each_height(_multiply_tile, PANEL, STREAMED_ROWS)
+_multiply_tiles = by_tiles(_multiply_tile, STREAMED_ROWS)
 
 
 @native
 def multiply_panels(
     out: Floats, outputs: int, count: int, x: Floats, rows: int, panels: Any, scratch: Floats
 ) -> None:
-    panel, size, columns, _, end = panels
-    stride, pairs = _paired_words(columns), (columns + 1) // 2
-    runs, tiles = (pairs + _RUN - 1) // _RUN, (rows + STREAMED_ROWS - 1) // STREAMED_ROWS
-    short, taller = rows // tiles, rows % tiles
-    # A lone tile fetches just ahead of itself. Several share the fetching of the next panel.
-    step = (size - 1) // (tiles * runs) + 1
-    lead = max(size - WINDOW_BYTES // 2, 0) if tiles > 1 else 0
-    for at in range(0, count, PANEL):
-        row, shape = 0, (stride, pairs)
-        for tile in range(tiles):
-            height, target = short + (tile < taller), out + row * outputs + at
-            ahead = address(panel) + lead + tile * runs * step, step, end
-            left = x + row * stride
-            _multiply_rows(height, target, outputs, count - at, left, shape, panel, ahead)
-            row += height
-        panel += size
+    pairs = (panels[2] + 1) // 2
+    shape = _paired_words(panels[2]), (pairs + _RUN - 1) // _RUN, pairs
+    _multiply_tiles(out, outputs, count, x, rows, panels, shape)
