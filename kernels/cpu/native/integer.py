@@ -115,7 +115,7 @@ _multiply_tiles = by_tiles(_multiply_tile, _TILE_ROWS)
 def multiply_panels(
     out: Floats, outputs: int, count: int, x: Floats, rows: int, panels: Any, scratch: Floats
 ) -> None:
-    columns, group_size = panels[2:4]
+    columns, group_size = panels[2], panels[3]
     stride, groups = _rounded_words(columns, group_size), columns // group_size
     halves, wholes = (2 * group_size // SPAN, 0) if group_size % SPAN else (0, group_size // SPAN)
     shape = stride, groups * (halves + wholes), groups, halves, wholes

@@ -21,7 +21,7 @@ def by_tiles(multiply_tile: Callable[..., None], tallest: int) -> Callable[..., 
     def by_tile(
         out: Floats, outputs: int, count: int, x: Floats, rows: int, panels: Any, shape: Any
     ) -> None:
-        (panel, size, _, _, end), (stride, turns) = panels, shape[:2]
+        (panel, size, _, _, end), stride, turns = panels, shape[0], shape[1]
         tiles = (rows + tallest - 1) // tallest
         short, taller = rows // tiles, rows % tiles
         # A lone tile fetches just ahead of itself. Several share the fetching of the next panel.

@@ -28,6 +28,7 @@ def describe(**options):
     def account():
         return {
             "parent": " ".join(psutil.Process().parent().cmdline()).strip(),
+            "parent_pid": os.getppid(),
             "modules": set(sys.modules),
             "env": dict(os.environ),
             "leads_group": os.getpgid(0) == os.getpid(),
@@ -42,13 +43,6 @@ def describe(**options):
 def forked_by(server, **options):
     """On a busy machine, the first may not wait for the server's imports."""
     return until(lambda: (found := describe(**options))["parent"] == server and found)
-
-
-def server_named(title):
-    for process in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if " ".join(process.cmdline()).strip() == title:
-                return process
 
 
 class TestOnOneRay:
@@ -66,10 +60,13 @@ class TestOnOneRay:
         assert forked_by(RANK, **plain["rank_options"])["modules"] & HEAVY == {"torch"}
 
     def test_without_a_server_a_worker_starts_by_itself_and_is_no_different(self, plain):
-        server_named(PLAIN).suspend()
+        # By pid: another Ray under this process has servers of the same names.
+        server = psutil.Process(plain["parent_pid"])
+        for_ranks = psutil.Process(forked_by(RANK, **plain["rank_options"])["parent_pid"])
+        server.suspend()
         started = describe()
-        server_named(PLAIN).kill()  # and the ranks' server with it
-        until(lambda: not server_named(RANK))
+        server.kill()
+        until(lambda: not for_ranks.is_running())
         assert "raylet" in started["parent"]
         assert "raylet" in describe(**plain["rank_options"])["parent"]
         for fact in ("env", "leads_group", "oom_score", "child_status"):
