@@ -115,14 +115,14 @@ def holds_what_was_planned(source, overrides, gib, then=lambda handle: None):
             json.dumps(value) if isinstance(value, dict) else value,
         )
     ]
-    with deployment(source, *flags, env=env) as (_, handle):
+    with deployment(source, *flags, env=env) as (served, handle):
         alone, crowd = prompt_lengths(config)
         for length in alone:
             ask(handle, [length])
         ask(handle, crowd, **SAMPLED)
 
         status = handle.status()
-        assert status.incident_counts == {} and status.notices() == []
+        assert status.incident_counts == {} and status.notices() == [], served.log()
         blocks = status.replicas[0].load.kv_blocks + 1
         assert_as_planned(plan, config, blocks, map(gpus.peak_bytes, pids(handle)))
         then(handle)
