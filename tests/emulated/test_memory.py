@@ -105,6 +105,8 @@ def assert_as_planned(plan, config, blocks, peaks):
 
 def holds_what_was_planned(source, overrides, gib, then=lambda handle: None):
     overrides = overrides | {"load_format": "dummy", "tokenizer": str(tiny_checkpoint())}
+    # It takes as much of a card at any size, and emulated copies of gigabytes outlast a deadline.
+    overrides["host_store_bytes"] = GIB // 4
     settings, plan, config = fitting(source, overrides, gib)
     gpus, env = machine(plan.tensor_parallel_size, gib, dry=True)
     flags = [
