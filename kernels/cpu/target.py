@@ -75,9 +75,13 @@ class Target:
         return "avx2" if "+avx2" in features and "+avx512f" not in features else None
 
     @property
+    def zen(self) -> bool:
+        return self.cpu.startswith("znver")
+
+    @property
     def bfloat16_dot(self) -> bool:
         """Whether it multiplies bfloat16 faster than floats. Intel's vector units do not."""
-        return "+avx512bf16" in self.features.split(",") and self.cpu.startswith("znver")
+        return "+avx512bf16" in self.features.split(",") and self.zen
 
     def arithmetic(self, format: str) -> str:
         """The format of the kernels that multiply by dense weights or cached values of this one."""

@@ -6,7 +6,7 @@ from typing import Any
 from shardwell.kernels.cpu.native.define import inline
 from shardwell.kernels.cpu.native.microkernel import for_each_height
 from shardwell.kernels.cpu.native.pointers import Floats, address
-from shardwell.kernels.cpu.native.streams import WINDOW_BYTES
+from shardwell.kernels.cpu.native.streams import plan_fetching
 from shardwell.kernels.cpu.native.unit import PANEL
 
 
@@ -24,9 +24,7 @@ def by_tiles(multiply_tile: Callable[..., None], tallest: int) -> Callable[..., 
         (panel, size, _, _, end), stride, turns = panels, shape[0], shape[1]
         tiles = (rows + tallest - 1) // tallest
         short, taller = rows // tiles, rows % tiles
-        # A lone tile fetches just ahead of itself. Several share the fetching of the next panel.
-        step = (size - 1) // (tiles * turns) + 1
-        lead = max(size - WINDOW_BYTES // 2, 0) if tiles > 1 else 0
+        lead, step = plan_fetching(size, tiles, turns)
         for at in range(0, count, PANEL):
             row = 0
             for tile in range(tiles):

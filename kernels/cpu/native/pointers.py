@@ -230,8 +230,8 @@ def copy(target: Any, source: Any, count: Any) -> Any:
     return types.void, emit
 
 
-def emit_prefetch(builder: Any, pointer: Any) -> None:
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+def emit_prefetch(builder: Any, pointer: Any, level: int = 1) -> None:
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(4 - level), I32(1))
 
 
 @primitive
